@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from rollstream.images.vision import vision_for
 from rollstream.model.adapters import add_adapters
+from rollstream.model.dequantizing import dequantized
 from rollstream.model.loading import Head, check_files, loading, model_class, require_whole
 from rollstream.model.vision_tower import share_repeated_images
 from rollstream.model.weight_names import by_parameter, meta_model_of
@@ -19,6 +20,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.store.layout import SINGLE_FILE, shards_in
 from rollstream.store.tensors import LazyTensors, TensorFile
 from rollstream.text.adapter_folder import adapter_in
+from rollstream.text.model_files import stored_quantization
 from rollstream.text.model_folder import CONFIG, read_json
 
 
@@ -41,16 +43,22 @@ def skeleton(
 
 
 def open_model(
-    folder: Path, dtype: torch.dtype, head: Head, recipe: Recipe
+    folder: Path, dtype: torch.dtype, head: Head, recipe: Recipe, *, widens: bool = False
 ) -> tuple[PreTrainedModel, Mapping[str, Tensor]]:
-    """A skeleton with the recipe's adapters, and its parameters' values, read when asked for."""
+    """A skeleton with the recipe's adapters, and its parameters' values, read when asked for.
+
+    One that `widens` dequantises stored weights, and leaves a saved adapter to its caller.
+    """
     check_files(folder)
     model: Any = skeleton(folder, dtype, head, recipe.model.images, recipe.model.trust_remote_code)
     model.image_reader = vision_for(recipe, folder)
     if model.image_reader:
         share_repeated_images(model)
-    require_shareable(folder)
-    stored = by_parameter(meta_model_of(model), stored_tensors(folder))
+    if not widens:
+        require_shareable(folder)
+    files = stored_tensors(folder)
+    plain = dequantized(files, model) if stored_quantization(folder) else files
+    stored = by_parameter(meta_model_of(model), plain)
     own, sources = model.state_dict(keep_vars=True), dict[int, str]()
     for name, tensor in own.items():
         if name in stored:  # a tied weight may be stored under either name

@@ -13,7 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from rollstream.model.adapters import RoundingError, head_of
+from rollstream.model.adapters import RoundingError, add_adapters, head_of
 from rollstream.model.loading import fitted, named_weights
 from rollstream.model.quantization import layers_to_quantize, rounded_to_4_bits
 from rollstream.model.saved_adapter import merge_adapter, unwrap_adapters
@@ -21,6 +21,7 @@ from rollstream.model.skeleton import open_model, replace, stored_tensors
 from rollstream.model.weight_names import Publication, is_published_under_file_names
 from rollstream.schemas.recipe import Recipe
 from rollstream.store.tensors import write_stream
+from rollstream.text.model_files import stored_quantization
 
 SHARD_BYTES = 50e9
 """As in transformers' `save_pretrained`."""
@@ -34,7 +35,11 @@ class StreamedModel:
     ) -> None:
         self._dtype, self._rounding = next(iter(tensors.values())).dtype, rounding
         model: Any
-        model, self._base = open_model(folder, self._dtype, head_of(recipe), recipe)
+        head, plain = head_of(recipe), recipe.model_copy(update={"lora": None})
+        model, self._base = open_model(folder, self._dtype, head, plain, widens=True)
+        self._base_names = {id(each): name for name, each in model.named_parameters()}
+        if recipe.lora:  # or else a version has all that a saved adapter has changed
+            add_adapters(model, recipe, head, folder)
         renamed = model if is_published_under_file_names(model) else None
         self._version = fitted(tensors, named_weights(model), renamed)
         self._names = {id(each): name for name, each in model.named_parameters()}
@@ -43,11 +48,14 @@ class StreamedModel:
         for layer, weight in unwrap_adapters(model) if recipe.lora else ():
             self._adapters[id(weight)].append(layer)
         self._quantized: dict[int, torch.nn.Module] = {}
-        if recipe.lora and recipe.lora.quantize:
+        if was_quantized := stored_quantization(folder):
+            for config in (model.config, model.config.get_text_config()):
+                vars(config).pop("quantization_config", None)
+        elif recipe.lora and recipe.lora.quantize:
             self._quantized = {id(layer.weight): layer for layer in layers_to_quantize(model)}
         else:
             model._weight_conversions = _conversions_for(model, stored_tensors(folder))
-        wide = model._get_dtype_plan(self._dtype)
+        wide = {} if was_quantized else model._get_dtype_plan(self._dtype)
         for name, parameter in model.named_parameters():
             if any(re.search(pattern.replace("*", ".*"), name) for pattern in wide):
                 parameter.data = parameter.data.float()
@@ -72,8 +80,10 @@ class StreamedModel:
     def _value(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, torch.nn.Parameter):
             return tensor
-        name = self._names[id(tensor)]
-        value = self._version[name] if name in self._version else self._base[name]
+        if (name := self._names[id(tensor)]) in self._version:
+            value = self._version[name]
+        else:
+            value = self._base[self._base_names[id(tensor)]]
         if layer := self._quantized.get(id(tensor)):
             value = rounded_to_4_bits(value, layer, self._dtype)
         value = value.to(self._loaded_as[id(tensor)])

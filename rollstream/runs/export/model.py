@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoTokenizer, GenerationConfig
 
 from rollstream.data.examples import Dialogue, Example, PlainText
 from rollstream.images.vision import vision_for
 from rollstream.model.adapter_files import AdapterLayout
-from rollstream.model.adapters import RoundingError, whole_model
+from rollstream.model.adapters import RoundingError
 from rollstream.model.loading import quiet_transformers
-from rollstream.model.skeleton import why_unshareable
 from rollstream.model.streamed import StreamedModel
 from rollstream.producers.offline.encoding import whole_text
 from rollstream.runs.export.model_card import ModelCard
@@ -90,11 +89,7 @@ def write_weights(
     """
     narrow = dtype if dtype and dtype != "float32" else "bfloat16"
     rounding = RoundingError(getattr(torch, narrow))
-    source: StreamedModel | PreTrainedModel
-    if why_unshareable(base):  # only transformers reads it, and every role has held it whole
-        source = model = whole_model(recipe, base, tensors, rounding)
-    else:
-        model = (source := StreamedModel(recipe, base, tensors, rounding)).model
+    model = (source := StreamedModel(recipe, base, tensors, rounding)).model
     published, notes = str(model.dtype).removeprefix("torch."), []
     if dtype:
         model.to(getattr(torch, dtype))
