@@ -13,6 +13,17 @@ x-with-cuda: &with-cuda
   build: { args: { TORCH_BACKEND: "" } }
   deploy: *gpus
 
+x-script: &script >- # `prepare` has written the recipe's model, its flags and the admin key to that file
+  . "/data/$$0.env" && exec python3 -m sglang.launch_server --model-path "$$MODEL" $$FLAGS "$$@"
+
+x-server: &server
+  extends: { file: compose/server.yaml, service: server }
+  image: lmsysorg/sglang:v1.0.1
+  depends_on:
+    prepare: { condition: service_completed_successfully }
+  healthcheck:
+    test: [CMD, curl, -fsS, -o, /dev/null, "http://127.0.0.1:30000/ready"]
+
 services:
   # It asks the GPUs for their size, and divides each among the containers that have it.
   prepare:
@@ -21,6 +32,7 @@ services:
       prepare ${RECIPE:-examples/gsm8k/grpo.yaml} gateway.url=http://gateway:8400
       train.ranks=2 ${ARGS:-}
       rollout.engine=sglang sglang.urls=http://sglang:30000
+      sglang.eval_url=http://sglang-evaluator:30000
       kafka.bootstrap=kafka:19092 run.dir=/data/runs/$${run.name}
     environment:
       ROLLSTREAM_COMPOSE_GPUS: >-
@@ -53,50 +65,23 @@ services:
       CUDA_VISIBLE_DEVICES: ${ROLLOUT_GPU:-${MASKER_GPU:-1}}
 
   sglang:
-    image: lmsysorg/sglang:v1.0.1
-    user: 1000:1000 # the owner of the volumes
-    # `prepare` has written the recipe's model, its flags and the admin key, to that file.
-    entrypoint:
-      - sh
-      - -ac
-      - >-
-        . /data/sglang.env && exec python3 -m sglang.launch_server
-        --model-path "$$MODEL" $$FLAGS "$$@"
-      - sglang
+    <<: *server
+    entrypoint: [sh, -ac, *script, sglang]
     command: >-
       --host 0.0.0.0 --port 30000 --grammar-backend llguidance --incremental-streaming-output
       ${SGLANG_ARGS:-}
     environment:
       CUDA_VISIBLE_DEVICES: ${SGLANG_GPUS:-0}
-      HOME: /tmp # for the kernels that it compiles
-      USER: sglang
-      HF_HUB_OFFLINE: 1
-      HF_HUB_DISABLE_TELEMETRY: 1
-    volumes:
-      - { type: bind, source: ., target: /project, read_only: true }
-      - data:/data:ro
-      - models:/models:ro
-    labels:
-      rollstream.recipe: ${RECIPE:-} ${ARGS:-}
-    deploy: *gpus
-    shm_size: 16gb
-    ulimits: { memlock: -1 }
-    init: true
-    cap_drop: [ALL]
-    security_opt: ["no-new-privileges:true"]
-    logging: { driver: local }
-    attach: false
-    restart: on-failure:5 # so that a server which cannot start ends `up`
-    depends_on:
-      prepare: { condition: service_completed_successfully }
-    healthcheck:
-      test: [CMD, curl, -fsS, -o, /dev/null, "http://127.0.0.1:30000/ready"]
-      interval: 10s
-      timeout: 10s
-      retries: 6
-      start_period: 20m
 
-  # Loads each new version into that server.
+  # The evaluator's own. If the recipe needs none, it says so and exits.
+  sglang-evaluator:
+    <<: *server
+    entrypoint: [sh, -ac, *script, sglang-evaluator]
+    command: --host 0.0.0.0 --port 30000 --grammar-backend llguidance --incremental-streaming-output
+    environment:
+      CUDA_VISIBLE_DEVICES: ${EVALUATOR_GPU:-${MASKER_GPU:-1}}
+
+  # Loads each new version into the run's server.
   follower:
     extends: { file: compose/rollstream.yaml, service: role }
     command: run sglang sglang.urls=http://sglang:30000

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rollstream.engines.servers.keys import api_key_variable, store_api_key
+from rollstream.log.addresses import ADDRESS_VARIABLE
 from rollstream.log.login import find_password
 from rollstream.log.ports import LOOPBACK
 from rollstream.log.run_log import LAUNCH_VARIABLE
@@ -30,7 +31,6 @@ from rollstream.roles import (
     local_roles,
     process_counts,
 )
-from rollstream.runtime.addresses import ADDRESS_VARIABLE
 from rollstream.runtime.handover import GRACE_SECONDS, Handover
 from rollstream.runtime.server_install import server_python
 from rollstream.schemas.errors import InputError, to_install

@@ -10,21 +10,19 @@ import pytest
 
 from rollstream.cli.compose import parse
 from rollstream.config.loading import load_recipe, override_recipe
+from rollstream.engines.vllm.requirements import FLAGS
 from rollstream.log.jars import KAFKA_VERSION
 from rollstream.log.login import find_password, read_properties
 from rollstream.planning.checks.preflight import read_inputs
 from rollstream.planning.memory.machine import Machine
 from rollstream.roles import ROLES, process_counts
 from rollstream.runtime.compose import logins
-from rollstream.runtime.compose.gpus import (
-    assigned_gpus,
-    describe_server,
-    fitted_to_containers,
-    server_admin_key,
-)
+from rollstream.runtime.compose.gpus import assigned_gpus, fitted_to_containers
+from rollstream.runtime.compose.servers import describe_servers, server_admin_key
+from rollstream.runtime.server_install import VERSIONS
 from rollstream.schemas.recipe.keys import KEYS
 from tests.support.compose.dockerfile import ROOT, copy_context, final_image
-from tests.support.compose.model import GPU, copy_checkout, expand
+from tests.support.compose.model import GPU, VLLM, copy_checkout, expand
 from tests.support.large import SHAPES
 
 pytestmark = pytest.mark.integration
@@ -45,7 +43,13 @@ def gpu(checkout):
     return expand(checkout, GPU, COMPOSE_PROFILES="ui")["services"]
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(scope="module")
+def vllm(checkout):
+    arguments = "--tensor-parallel-size 2 --chat-template 'a b'"
+    return expand(checkout, VLLM, COMPOSE_PROFILES="ui", VLLM_ARGS=arguments)["services"]
+
+
+@pytest.fixture(params=["cpu", "gpu", "vllm"])
 def services(request):
     return request.getfixturevalue(request.param)
 
@@ -63,8 +67,9 @@ def mounts(service):
     return {each["target"]: each["source"] for each in service["volumes"]}
 
 
-def test_images_are_pinned(gpu):
-    images = [each["image"] for each in gpu.values() if "build" not in each]
+def test_images_are_pinned(gpu, vllm):
+    images = [each["image"] for each in (gpu | vllm).values() if "build" not in each]
+    assert f"vllm/vllm-openai:v{VERSIONS['vllm']}" in images
     assert f"apache/kafka:{KAFKA_VERSION}" in images
     for image in [*images, final_image().base]:
         assert re.search(r":v?\d+\.\d+\.\d+", image)
@@ -102,9 +107,8 @@ def test_state_is_in_named_volumes_and_the_checkout_is_only_read(services):
     assert mounts(kafka) == {data: "kafka", "/mnt/shared/config": "logins"}
     shared = mounts(services["prepare"])
     for name in services.keys() - {"kafka", "kafka-ui"}:
-        assert (
-            mounts(services[name]) | ({"/logins": "logins"} if name == "sglang" else {}) == shared
-        )
+        is_server = name.startswith(("sglang", "vllm"))
+        assert mounts(services[name]) | ({"/logins": "logins"} if is_server else {}) == shared
         for volume in services[name]["volumes"]:
             assert volume["type"] == "volume" or volume["read_only"]
     assert mounts(services["prepare"])[final_image().env["HF_HOME"]] == "models"
@@ -181,8 +185,11 @@ def test_every_command_parses_and_every_role_of_its_recipe_has_a_service(service
         override_recipe(recipe, each["overrides"])
 
 
-def test_there_is_a_service_for_every_role_but_vllm_which_compose_refuses(gpu):
-    assert {each.get("role") for each in commands(gpu).values()} == {None, *ROLES} - {"vllm"}
+def test_there_is_a_service_for_every_role(gpu, vllm):
+    every = [*commands(gpu).values(), *commands(vllm).values()]
+    assert {each.get("role") for each in every} == {None, *ROLES}
+    assert gpu.keys() - vllm.keys() == {"sglang", "sglang-evaluator"}
+    assert vllm["follower"]["depends_on"].keys() == {"vllm"}
 
 
 def test_dot_env_picks_the_recipe_and_reaches_the_roles_alone(tmp_path, cpu):
@@ -221,8 +228,9 @@ def test_settings_for_one_gpu_send_no_container_to_a_second(checkout):
 
 
 @pytest.fixture
-def prepared(gpu, checkout, chat_model, tmp_path, monkeypatch):
-    """The overlay's recipe with an evaluator, as `prepare` fits it to two GPUs of 80 GB."""
+def prepared(request, checkout, chat_model, tmp_path, monkeypatch):
+    """An overlay's recipe with an evaluator, as `prepare` fits it to two GPUs of 80 GB."""
+    gpu = request.getfixturevalue(getattr(request, "param", "gpu"))
     model = shutil.copytree(chat_model, tmp_path / "it's a model")
     SHAPES["Qwen/Qwen2.5-1.5B-Instruct"].save_pretrained(model)
     (rows := tmp_path / "rows.jsonl").write_text('{"question": "1 + 1?", "answer": "#### 2"}')
@@ -244,31 +252,55 @@ def test_prepare_divides_the_gpus_that_the_containers_see(gpu, prepared):
     assert prepared.rollout.max_batch > 64 and prepared.sglang.urls
 
 
+def started(service, folder, *variables):
+    """These variables and the arguments that the service's server would get, each before a |."""
+    shown = " ".join(f'"${name}"' for name in variables)
+    for name in ("python3", "vllm"):
+        (folder / name).write_text(f'#!/bin/sh\nprintf "%s|" {shown} "$@"')
+        (folder / name).chmod(0o755)
+    words = [word.replace("/data", str(folder)) for word in service["entrypoint"]]
+    env = {"PATH": f"{folder}:/usr/bin:/bin"}
+    return subprocess.check_output(words + service["command"], env=env, text=True)
+
+
+@pytest.mark.parametrize("prepared", ["vllm"], indirect=True)
+def test_vllm_gets_its_extension_its_keys_and_its_share(vllm, prepared, tmp_path):
+    describe_servers(prepared, model := Path(prepared.model.path))
+    (admin,) = server_admin_key("vllm").values()
+    describe_servers(prepared, model)
+    key = (prepared.run.folder / "vllm.key").read_text().strip()
+    endings = {"vllm": "--tensor-parallel-size|2|", "evaluator": ""}
+    for name, role in (("vllm", "vllm"), ("vllm-evaluator", "evaluator")):
+        output = started(vllm[name], tmp_path, "PYTHONPATH", "VLLM_ADMIN_API_KEY", "VLLM_API_KEY")
+        path, _, rest = output.partition("|")
+        assert (ROOT / Path(path).relative_to("/project") / "rollstream_guard.py").exists()
+        assert rest.startswith("|".join([admin, key, "serve", str(model), *FLAGS]))
+        assert f"|--gpu-memory-utilization|{prepared.gpus.shares[role]}|" in rest
+        assert rest.endswith(f"|--port|8000|{endings[role]}--chat-template|a b|")
+    describe_servers(override_recipe(prepared, ["data.eval=null"]), model)
+    assert "needs no server" in started(vllm["vllm-evaluator"], tmp_path)
+
+
 def test_sglang_is_started_for_the_recipes_adapter(prepared, tmp_path):
     with_lora = override_recipe(prepared, ["lora.rank=8"])
-    describe_server(with_lora, Path(prepared.model.path))
+    describe_servers(with_lora, Path(prepared.model.path))
     assert re.search("--enable-lora .* --max-lora-rank 8", (tmp_path / "sglang.env").read_text())
 
 
 def test_sglang_gets_the_recipes_model_and_the_followers_key(gpu, prepared, tmp_path):
-    describe_server(prepared, model := Path(prepared.model.path))
-    (key,) = server_admin_key().values()
-    describe_server(prepared, model)
+    describe_servers(prepared, model := Path(prepared.model.path))
+    (key,) = server_admin_key("sglang").values()
+    describe_servers(prepared, model)
     config = tmp_path / "sglang.yaml"
     for file in (tmp_path / "sglang.env", config):
         assert file.stat().st_mode & 0o777 == 0o600
     api_key = (prepared.run.folder / "sglang.key").read_text().strip()
     assert config.read_text() == f'{{"api-key": "{api_key}"}}\n'
 
-    (python := tmp_path / "python3").write_text(
-        '#!/bin/sh\nprintf "%s\\n" "$SGLANG_ADMIN_API_KEY" "$@"'
-    )
-    python.chmod(0o755)
-    words = [word.replace("/data", str(tmp_path)) for word in gpu["sglang"]["entrypoint"]]
-    output = subprocess.check_output(
-        words + gpu["sglang"]["command"], env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, text=True
-    )
-    start, _, end = output.replace("\n", "|").partition("|--max-total-tokens|")
+    output = started(gpu["sglang"], tmp_path, "SGLANG_ADMIN_API_KEY")
+    start, _, end = output.partition("|--max-total-tokens|")
+    own = started(gpu["sglang-evaluator"], tmp_path, "SGLANG_ADMIN_API_KEY")
+    assert own.startswith(start) and own != output
     assert start == (
         f"{key}|-m|sglang.launch_server|--model-path|{model}|--config|{config}|--dtype|float16|"
         f"--max-running-requests|{prepared.rollout.max_batch}"

@@ -63,6 +63,7 @@ def stored(*arguments, **changes):
     return StoredVersion(type="base", **version(*arguments) | changes)
 
 
+@pytest.mark.integration
 async def test_try_samples_from_a_running_server_and_makes_no_run_folder(server, attached):
     settings = attached()
     trial = await run_trial(settings, [Task(source="rows:1", row=ROW)], pytest.fail)
@@ -108,7 +109,8 @@ async def test_nothing_is_sampled_after_a_load_has_failed(server, attached, chat
             await policy.engine.generate(ids(5), Sampling(2))
 
 
-@pytest.mark.parametrize("label", ["default", "run/0"], ids=["restarted", "followed"])
+@pytest.mark.integration
+@pytest.mark.parametrize("label", ["default", pytest.param("run/0", marks=pytest.mark.slow)])
 async def test_no_score_comes_from_a_server_whose_weights_change(server, attached, label):
     async with open_harness(attached()) as harness:
         server.hold_after = 1

@@ -18,7 +18,7 @@ SETTINGS += ["advantage.drop_no_signal=false", "masker.score=false", "run.dir=ru
 
 def replies(file, version):
     rows = map(json.loads, file.read_text().splitlines())
-    return {row["row"]: row["reply"] for row in rows if row["version"] == version}
+    return {row["row"]: row["completion"] for row in rows if row["version"] == version}
 
 
 def test_its_greedy_replies_are_the_local_engines(tmp_path):

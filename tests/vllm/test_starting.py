@@ -76,9 +76,9 @@ def test_what_vllm_cannot_do_is_refused_in_the_recipe(sections, words):
         recipe(**sections)
 
 
-def test_compose_refuses_it(monkeypatch, tmp_path):
+def test_compose_names_the_overlay_that_it_needs(monkeypatch, tmp_path):
     monkeypatch.setattr(compose, "load_recipe", lambda *_: recipe(rollout=VLLM))
-    with pytest.raises(InputError, match="Compose has no service for vLLM"):
+    with pytest.raises(InputError, match=r"-f compose/vllm\.yaml"):
         compose.prepare_current(tmp_path, [], print)
 
 

@@ -100,7 +100,10 @@ class RoleMemory:
         return sum(parts, Need())
 
     def rank(self, train: TrainSettings, device: DeviceSpec) -> Need:
-        return rank_need(
+        # Of two versions, for servers to fetch.
+        shares = 2 * self._width(device) * self.trained[0].parameters / train.ranks
+        offered = Need(host={"shares for servers": shares} if self.recipe.offers_shares else {})
+        return offered + rank_need(
             self.trained,
             self.sharded,
             train,

@@ -13,7 +13,8 @@ from rollstream.processes.log_files import keep_warnings
 from rollstream.producers.gateway.keys import store_admin_key
 from rollstream.roles import ROLES
 from rollstream.runtime.compose.current import cluster_of, current_folder, make_current, open_log
-from rollstream.runtime.compose.gpus import describe_server, fitted_to_containers
+from rollstream.runtime.compose.gpus import assigned_gpus, fitted_to_containers
+from rollstream.runtime.compose.servers import describe_servers
 from rollstream.runtime.prepare import Prepared, begin, prepare
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
@@ -22,17 +23,15 @@ from rollstream.store.run_folder import RunFolder
 
 def prepare_current(path: Path, overrides: list[str], notify: Notify) -> None:
     recipe = load_recipe(path, overrides)
-    if recipe.rollout.engine == "vllm":
-        raise InputError(
-            "Compose has no service for vLLM: use `rollstream up`, or rollout.engine=sglang"
-        )
+    if recipe.rollout.engine == "vllm" and "vllm" not in assigned_gpus():
+        raise InputError("vLLM's services need -f compose/gpu.yaml -f compose/vllm.yaml")
     run = prepare(recipe, notify, fit=fitted_to_containers)
     keep_warnings()
     run_until_interrupted(_begin(run, notify))
     if run.recipe.gateway:
         store_admin_key(run.recipe)
-    if run.recipe.rollout.engine == "sglang":
-        describe_server(run.recipe, run.inputs.model)
+    if run.recipe.rollout.on_servers:
+        describe_servers(run.recipe, run.inputs.model)
     make_current(RunFolder(run.recipe.run.folder))
 
 

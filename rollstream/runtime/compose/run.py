@@ -23,7 +23,7 @@ from rollstream.processes.interrupts import run_until_interrupted
 from rollstream.processes.log_files import keep_warnings
 from rollstream.roles import may_idle, outlasts_failure, process_counts
 from rollstream.runtime.compose.current import current_folder, open_log, prepared_at
-from rollstream.runtime.compose.gpus import server_admin_key
+from rollstream.runtime.compose.servers import server_admin_key
 from rollstream.runtime.role_process import JOIN_ONLY_VARIABLE
 from rollstream.runtime.state_writer import crash_record
 from rollstream.runtime.supervisor import crashes_in_a_row, giving_up
@@ -50,7 +50,9 @@ def _environment(role: str, recipe: Recipe) -> dict[str, str]:
     starts_ranks = role == "trainer" and recipe.train.ranks > 1  # and gives each its environment
     env = dict(os.environ) if starts_ranks else place(role, recipe)[0].env
     env |= {JOIN_ONLY_VARIABLE: "1", FAILURE_FILE_VARIABLE: os.fspath(_failure_file())}
-    return env | (server_admin_key() if role == "sglang" else {})
+    engine = recipe.servers.engine
+    loads = role == engine or (role == "evaluator" and recipe.servers.eval_url)
+    return env | (server_admin_key(engine) if loads and recipe.rollout.on_servers else {})
 
 
 async def _reason_to_stay_down(role: str, recipe: Recipe) -> Stop | None:

@@ -9,6 +9,7 @@ from tests.support.compose.dockerfile import ROOT
 from tests.support.programs import program
 
 GPU = ("compose.yaml", "compose/gpu.yaml")
+VLLM = (*GPU, "compose/vllm.yaml")
 
 
 def copy_checkout(target):

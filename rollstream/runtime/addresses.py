@@ -1,3 +1,0 @@
-from rollstream.log.addresses import ADDRESS_VARIABLE
-
-__all__ = ["ADDRESS_VARIABLE"]
