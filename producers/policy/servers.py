@@ -16,7 +16,8 @@ from rollstream.concurrency import first_to_end
 from rollstream.engines.remote import api_of
 from rollstream.engines.servers.api import Api
 from rollstream.engines.servers.client import ServerDown, open_session
-from rollstream.engines.servers.engine import ServerEngine, _allow_many_connections
+from rollstream.engines.servers.engine import ServerEngine, allow_many_connections
+from rollstream.engines.servers.image_check import examine_images
 from rollstream.engines.servers.keys import admin_key_variable, find_api_key
 from rollstream.engines.servers.labels import version_in
 from rollstream.engines.servers.staging import Staging
@@ -153,11 +154,12 @@ async def _hold(
 ) -> AsyncIterator[HeldServer]:
     model = fetch_model(recipe.model.path)
     staging = await asyncio.to_thread(Staging, model, scratch / "staged", recipe)
-    _allow_many_connections()
+    allow_many_connections()
     async with AsyncExitStack() as stack:
         engine = ServerEngine(type(api), with_run(recipe, name=name, dir=address.keys_in), facts)
         stack.push_async_callback(engine.close)
         stack.push_async_callback((server := HeldServer(api, engine, model, staging)).close)
+        await examine_images(api, recipe, model)
         routes = recipe.moe.routing_replay
         await server.start(recipe.run.work_timeout, routes=routes, ended=address.ended)
         yield server

@@ -41,8 +41,9 @@ async def open_private_server(
 def _command(
     recipe: Recipe, model: Path, port: int, scratch: Path, evaluates: bool
 ) -> tuple[list[str], dict[str, str]]:
-    role = vllm_role if recipe.rollout.engine == "vllm" else sglang_role
+    is_vllm = recipe.rollout.engine == "vllm"
+    command = vllm_role.server_command if is_vllm else sglang_role.server_command
     own = recipe.for_evaluators_server() if evaluates else recipe
     if (device := pick_device(recipe.model.device)).type != "cpu":
         own = beside_scorers(own, memory_of(device))
-    return role.server_command(own, model, LOOPBACK, port, scratch)
+    return command(own, model, LOOPBACK, port, scratch)

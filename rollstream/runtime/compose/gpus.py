@@ -21,7 +21,7 @@ def with_own_servers(recipe: Recipe) -> Recipe:
     """As if the run started the servers that Compose starts for it."""
     engine = recipe.servers.engine
     args = os.environ.get(f"{engine.upper()}_ARGS", "")
-    own = {"urls": [], "eval_url": None, "servers": 1, "args": args}
+    own: dict[str, object] = {"urls": [], "eval_url": None, "servers": 1, "args": args}
     return recipe.with_servers(recipe.gpus.shares[engine], **own)
 
 

@@ -5,6 +5,7 @@ import secrets
 import shlex
 from pathlib import Path
 
+from rollstream.engines.remote import api_of
 from rollstream.engines.servers.keys import admin_key_variable, api_key_file, api_key_variable
 from rollstream.engines.servers.reply import ROUTES_FLAG
 from rollstream.engines.vllm import requirements
@@ -58,7 +59,10 @@ def _script(recipe: Recipe, model: Path, keys: dict[str, str], gpus: int) -> str
     if recipe.rollout.engine == "vllm":
         values |= requirements.VARIABLES | _FOR_VLLM
         values |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if recipe.lora else {}
-    return "\n".join(f"{name}={shlex.quote(value)}" for name, value in values.items())
+    lines = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
+    if recipe.model.images:  # these flags hold JSON
+        lines.append(f'set -- {shlex.join(api_of(recipe).image_flags(recipe, model))} "$@"')
+    return "\n".join(lines)
 
 
 def _flags(recipe: Recipe, model: Path, gpus: int) -> list[str]:
@@ -83,8 +87,8 @@ def _flags(recipe: Recipe, model: Path, gpus: int) -> list[str]:
     words += [str(word) for pair in flags.items() for word in pair]
     words += ["--trust-remote-code"] * recipe.model.trust_remote_code
     words += [ROUTES_FLAG] * recipe.moe.routing_replay
-    lora = vllm_lora if is_vllm else sglang_lora
-    return words + lora.server_flags(recipe, model, dtype, on_cpu=False)
+    lora_flags = vllm_lora.server_flags if is_vllm else sglang_lora.server_flags
+    return words + lora_flags(recipe, model, dtype, on_cpu=False)
 
 
 def _kept_keys(engine: str, *names: str) -> dict[str, str]:
@@ -109,7 +113,8 @@ def _config_with_api_key(recipe: Recipe) -> Path:
 
 
 def _variables(engine: str) -> dict[str, str]:
-    return dict(line.split("=", 1) for line in shlex.split(_file(engine).read_text()))
+    assignments = _file(engine).read_text().partition("\nset -- ")[0]
+    return dict(line.split("=", 1) for line in shlex.split(assignments))
 
 
 def _file(service: str) -> Path:
