@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 import platform
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,11 +10,19 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from rollstream.schemas.errors import BadBatch, RunFailed, WeightsUnreadable, out_of_memory
+from rollstream.log.addresses import own_address
+from rollstream.schemas.errors import (
+    BadBatch,
+    InputError,
+    RunFailed,
+    WeightsUnreadable,
+    out_of_memory,
+)
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Checkpoint, StoredVersion, TrainerState
+from rollstream.schemas.records import Checkpoint, Offer, StoredVersion, TrainerState
 from rollstream.store.checkpoints import CheckpointUnreadable
 from rollstream.store.checksums import SERIAL, TREE
+from rollstream.store.offers import ShareServer
 from rollstream.store.run_files import RunFiles
 from rollstream.store.tensors import checksum_of_stream
 from rollstream.store.versions import open_share
@@ -27,6 +36,7 @@ from rollstream.trainer.state import TrainedState
 
 T = TypeVar("T")
 
+_MOST_FOLLOWERS = 8
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
@@ -114,6 +124,19 @@ class Learner:
     ) -> Storing:
         """Starts to store a version, a checkpoint or both, beside the next step."""
         return self._saver.begin(files, version, checkpoint, place)
+
+    def offer_shares(self, bootstrap: str, key: str) -> Offer | None:
+        """From now on, each rank serves its share of the versions that it stores."""
+        # A follower that is sent away takes the store's deltas, which cost the ranks nothing.
+        is_limited = self._recipe.store.uri and self._ranks.rank == 0
+        try:
+            server = ShareServer(
+                own_address(bootstrap), key, _MOST_FOLLOWERS if is_limited else None
+            )
+        except (InputError, OSError) as error:
+            logging.getLogger("trainer").warning("servers get their weights from files: %s", error)
+            server = None
+        return self._saver.offer(server)
 
     def begin_repair(self, files: RunFiles, stored: StoredVersion) -> Callable[[], bool]:
         return self._saver.begin_repair(files, stored)

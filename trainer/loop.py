@@ -1,6 +1,7 @@
 """The trainer: recovers, and then takes a batch and runs a step until the run is done."""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
 from functools import partial
 
@@ -68,6 +69,9 @@ async def _lead(recipe: Recipe, log: RunLog, workers: WorkerGroup, stop: Gracefu
                 await go_on_after(lost, history, workers, publisher)
                 history = (await History.since_checkpoint(log, files)).with_choices(choices)
             exact = lost is not None or await recover(history, workers, stored)
+            if recipe.offers_shares:
+                where = log.cluster.bootstrap, secrets.token_hex(32)
+                publisher.offer = await workers.execute(Learner.offer_shares, *where)
             with stop.postponed():
                 async with publisher.running():
                     is_done = await _run_steps(recipe, history, workers, publisher, exact, stop)

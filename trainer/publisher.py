@@ -26,6 +26,7 @@ from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import (
     Checkpoint,
     Metric,
+    Offer,
     Progress,
     SavedCheckpoint,
     StoredVersion,
@@ -76,6 +77,7 @@ class Publisher:
         self.baseline = last.baseline if last else None
         self.rollbacks = last.rollbacks if last else 0
         self.lost = last.lost if last else None
+        self.offer: Offer | None = None
 
     @property
     def seconds_since_last(self) -> float:
@@ -141,6 +143,7 @@ class Publisher:
             lr_share=lr_scale,
             course=progress,
             lost=self.lost,
+            offer=self.offer,
         )
         self._published_at = time.monotonic()
         self._delivery = asyncio.create_task(self._deliver(event, storing))

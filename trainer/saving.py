@@ -5,10 +5,12 @@ device, or on a CPU, where nothing is copied, until the files are written.
 """
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import psutil
@@ -17,9 +19,11 @@ from torch import Tensor
 
 from rollstream.processes.limits import container_limit
 from rollstream.schemas.errors import RollstreamError
-from rollstream.schemas.records import Checkpoint, StoredVersion, TrainerState
+from rollstream.schemas.records import Checkpoint, Offer, ShareSource, StoredVersion, TrainerState
 from rollstream.store.checkpoints import Block, CheckpointShare, write_checkpoint
 from rollstream.store.checksums import combined
+from rollstream.store.offers import ShareServer
+from rollstream.store.peers import on_each
 from rollstream.store.run_files import RunFiles, Sizes
 from rollstream.store.shares import VersionShare, checksum_of_shares
 from rollstream.store.tensors import digests
@@ -45,6 +49,7 @@ class Saver:
         self._state, self._ranks_on_host = state, ranks_on_host
         self._peers = state.ranks.in_background()
         self._on_cpu = state.ranks.device.type == "cpu"
+        self._shares: ShareServer | None = None
         self._thread = ThreadPoolExecutor(1, "saver")
         self._device = torch.get_device_module(state.ranks.device.type)
         self._stream = self._device.Stream(state.ranks.device)
@@ -106,6 +111,20 @@ class Saver:
             self._state.ranks.wait_for_all()
         return Storing(written.result, durable.result)
 
+    def offer(self, server: ShareServer | None) -> Offer | None:
+        """Has each rank's server keep its share of later versions, if every rank has one."""
+        state, source = self._state, None
+        if server:
+            (own,) = state.shard_plan(math.inf).shards[state.ranks.rank].values() or [[]]
+            size = sum(state.publication.plan[name].nbytes for name in own)
+            host, port = server.socket.getsockname()
+            source = ShareSource(host=host, port=port, size=size)
+        sources = list(filter(None, state.ranks.gather(source)))
+        if server is None or len(sources) < state.ranks.size:
+            return None
+        self._shares = server
+        return Offer(key=server.key, ranks=sources)
+
     def begin_repair(self, files: RunFiles, stored: StoredVersion) -> Callable[[], bool]:
         """Starts to store a version whole again from the ranks' own copies, if they have them."""
         return self._thread.submit(files.repair, stored, self._peers).result
@@ -152,7 +171,11 @@ class Saver:
         self, files: RunFiles, uri: str, weights: dict[str, Pieces]
     ) -> list[VersionShare]:
         plan = self._state.shard_plan(files.shard_bytes)
-        return write_shares(files, uri, plan, self._own_tensors(weights), self._peers)
+        tensors = self._own_tensors(weights)
+        shares = write_shares(files, uri, plan, tensors, self._peers)
+        if self._shares:
+            on_each(self._peers, partial(self._shares.keep, uri, tensors))
+        return shares
 
     def _own_tensors(self, weights: dict[str, Pieces]) -> dict[str, Tensor]:
         """Brings each parameter to its owner, and returns this rank's. Empties `weights`."""

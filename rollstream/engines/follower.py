@@ -84,16 +84,21 @@ class Follower:
             for event in only(Weights, await self._reader.poll(1.0)):
                 self._newest = event
 
-    async def load_newest(self, load: Callable[[Weights], Awaitable[None]]) -> None:
+    async def load_newest(
+        self,
+        load: Callable[[Weights], Awaitable[None]],
+        load_directly: Callable[[Weights], Awaitable[bool]] | None = None,
+    ) -> None:
         """Loads the newest version, and skips any in between.
 
         `load` gets an event whose `uri` is a folder on this host with the whole version. The folder
-        lasts until the next load has returned.
+        lasts until the next load has returned. No file is fetched if `load_directly` succeeds.
         """
         deadline = None
         while (event := self._newest) and event.version > self.loaded:
             try:
-                await self._load(event, load)
+                if not (load_directly and await load_directly(event)):
+                    await self._load(event, load)
                 self.loaded, deadline = event.version, None
             except WeightsUnreadable as error:
                 deadline = deadline or time.monotonic() + self._recipe.store.timeout

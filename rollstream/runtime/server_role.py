@@ -35,7 +35,7 @@ from rollstream.store.run_files import cache_folder
 from rollstream.store.run_folder import RunFolder
 from rollstream.text.model_files import fetch_model
 
-_STOP_SECONDS = 3
+STOP_SECONDS = 3
 _BAD_ARGUMENTS = 2
 
 ServerCommand = Callable[[Recipe, Path, str, int, Path], tuple[list[str], dict[str, str]]]
@@ -58,7 +58,7 @@ async def run_servers(recipe: Recipe, log: RunLog, server_command: ServerCommand
 
         if servers.urls:
             await first_to_end(*(follow(url, key) for url in servers.urls))
-        children = await stack.enter_async_context(Children.open(_STOP_SECONDS))
+        children = await stack.enter_async_context(Children.open(STOP_SECONDS))
         host, key = own_address(log.cluster.bootstrap), key or secrets.token_hex(32)
         (port,) = free_ports(1, host)
         make_private(recipe.run.folder)
@@ -69,7 +69,7 @@ async def run_servers(recipe: Recipe, log: RunLog, server_command: ServerCommand
         env |= {admin_key_variable(engine): key, api_key_variable(engine): store_api_key(recipe)}
         children.start(servers.title, command, env=env, log=output)
         await first_to_end(
-            follow(f"http://{host}:{port}", key, True), _fail_on_exit(children, servers)
+            follow(f"http://{host}:{port}", key, True), fail_on_exit(children, servers)
         )
     raise AssertionError("a follower ends only with an error")
 
@@ -81,7 +81,7 @@ def server_environment(python: Path) -> dict[str, str]:
     return env | {"PATH": os.pathsep.join([str(python.parent), env.get("PATH", os.defpath)])}
 
 
-async def _fail_on_exit(children: Children, servers: ServerSettings) -> NoReturn:
+async def fail_on_exit(children: Children, servers: ServerSettings) -> NoReturn:
     ended = await children.first_exit()
     if ended.process.returncode == _BAD_ARGUMENTS:
         raise InputError(f"{servers.engine}.args: {ended.failure()}")

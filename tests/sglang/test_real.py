@@ -22,6 +22,7 @@ from tests.support.kafka import open_log, records
 from tests.support.online import online_run
 from tests.support.real_sglang import KEY, real_server, require_sglang
 from tests.support.sglang import ids
+from tests.support.shares import ways_taken
 from tests.support.tiny import write_tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -71,6 +72,7 @@ async def sample_beside(recipe, model):
             greedy,
             await records(log, Topic.WEIGHTS),
             await records(log, Topic.SAMPLES),
+            await records(log, Topic.METRICS),
         )
 
 
@@ -89,7 +91,8 @@ def test_a_run_trains_through_a_server_that_it_starts_and_restarts(
     with in_background("up", "tiny.yaml", *settings, cwd=task) as up:
         wait_until(lambda: steps() >= 3, seconds=400)
         recipe = RunFolder(task / "run").recipe()
-        spanning, greedy, events, samples = asyncio.run(sample_beside(recipe, chat_model))
+        spanning, greedy, events, samples, metrics = asyncio.run(sample_beside(recipe, chat_model))
+        assert ways_taken(metrics)[:4] == [False, True, True, True]
 
         family = alive(psutil.Process(up.pid).children(recursive=True))
         sockets = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]

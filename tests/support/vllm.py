@@ -10,6 +10,7 @@ from rollstream.engines import Sampling
 from rollstream.engines.servers.api import ServerRequest
 from rollstream.engines.servers.engine import ServerEngine
 from rollstream.engines.vllm.api import VllmApi
+from rollstream.schemas.token_sets import as_flags, set_bits
 from rollstream.text.model_files import ModelFacts
 from tests.support.chat_model import CONTEXT, write_chat_model
 from tests.support.records import recipe
@@ -52,3 +53,18 @@ def write_tied_model(folder, seed=0):
     torch.manual_seed(seed)
     LlamaForCausalLM(config).save_pretrained(folder)
     return folder
+
+
+@torch.no_grad()
+def gap(reply, model_of, temperature=1.0):
+    """The furthest that a sampled token's log-prob is from transformers'."""
+    tokens, gaps = PROMPT.tolist(), []
+    for segment in reply.segments:
+        tokens += (own := segment.tokens.tolist())
+        if segment.sampled:
+            rows = model_of(segment.version)(torch.tensor([tokens])).logits[0, -len(own) - 1 : -1]
+            for row, allowed in zip(rows, segment.allowed or (), strict=False):
+                row[~torch.tensor(as_flags(set_bits(allowed), FACTS.vocab_size))] = -torch.inf
+            expected = (rows / temperature).log_softmax(-1)[range(len(own)), own]
+            gaps.append(float((expected - torch.tensor(segment.logprobs)).abs().max()))
+    return max(gaps)

@@ -12,6 +12,7 @@ from rollstream.store.run_folder import RunFolder
 from tests.support.cli import alive, in_background, wait_until, write_task
 from tests.support.kafka import broker_in_background, open_log, records
 from tests.support.real_vllm import without_network
+from tests.support.shares import ways_taken
 from tests.support.vllm import write_tied_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -32,7 +33,7 @@ ADAPTERS = ["lora.rank=4", "vllm.args=--enable-lora --max-loras 5"]
 
 async def read(recipe):
     async with open_log(recipe) as log:
-        return await records(log, Topic.WEIGHTS), await records(log, Topic.SAMPLES)
+        return [await records(log, each) for each in (Topic.WEIGHTS, Topic.SAMPLES, Topic.METRICS)]
 
 
 @pytest.mark.parametrize("lora", [[], ADAPTERS], ids=["whole", "adapters"])
@@ -40,7 +41,7 @@ def test_a_model_with_tied_embeddings_trains_with_the_maskers_logprobs(tmp_path,
     with without_network(), broker_in_background(tmp_path / "kafka") as bootstrap:
         task = write_task(tmp_path, write_tied_model(tmp_path / "model"))
         said = (task / "up.out").read_text
-        settings = [*TRAINING, *lora, f"kafka.bootstrap={bootstrap}"]
+        settings = [*TRAINING, *(lora or ["train.ranks=2"]), f"kafka.bootstrap={bootstrap}"]
         with in_background("up", "tiny.yaml", *settings, cwd=task) as up:
 
             def steps():
@@ -50,15 +51,18 @@ def test_a_model_with_tied_embeddings_trains_with_the_maskers_logprobs(tmp_path,
             wait_until(lambda: steps() >= 5, seconds=500)
             family = alive(psutil.Process(up.pid).children(recursive=True))
             sockets = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
+            staged = list(task.glob("run/cache/*/v*"))
             key = (task / "run/vllm.key").read_text().strip()
             commands = [" ".join(each.cmdline()) for each in family]
             up.send_signal(signal.SIGINT)
             assert up.wait(60) == 130
-        events, samples = asyncio.run(read(RunFolder(task / "run").recipe()))
+        events, samples, metrics = asyncio.run(read(RunFolder(task / "run").recipe()))
 
     assert bool(lora) == (
         "Loaded new LoRA adapter" in next(task.glob("run/logs/vllm-server*")).read_text()
     )
+    assert ways_taken(metrics)[:5] == [False] + 4 * [not lora]
+    assert bool(staged) == bool(lora)
     assert len({event.checksum for event in events}) >= 5
     gaps = {}
     for sample in samples:

@@ -16,18 +16,27 @@ from rollstream.engines.servers.client import (
     ServerStateError,
     open_session,
 )
+from rollstream.engines.servers.collective import shares_loopback
 from rollstream.engines.servers.labels import new_adapter_label
 from rollstream.engines.servers.staging import Staging
 from rollstream.engines.vllm.api import UNSOUND, VllmApi
 from rollstream.model.adapters import whole_model
 from rollstream.model.loading import load_model
 from rollstream.schemas.records import Promotion
-from rollstream.schemas.token_sets import as_flags, set_bits
 from rollstream.store.tensors import write_tensors
 from tests.support.real_vllm import ADMIN_KEY, API_KEY, bearer, real_server, without_network
 from tests.support.records import recipe
 from tests.support.sglang import RUN, tokens_of, until
-from tests.support.vllm import CASES, FACTS, PROMPT, RECORDED, body_for, engine_at, write_tied_model
+from tests.support.shares import send_directly
+from tests.support.vllm import (
+    CASES,
+    PROMPT,
+    RECORDED,
+    body_for,
+    engine_at,
+    gap,
+    write_tied_model,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -69,21 +78,6 @@ async def engine(api, folders):
         yield engine
 
 
-@torch.no_grad()
-def gap(reply, model_of, temperature=1.0):
-    """The furthest that a sampled token's log-prob is from transformers'."""
-    tokens, gaps = PROMPT.tolist(), []
-    for segment in reply.segments:
-        tokens += (own := segment.tokens.tolist())
-        if segment.sampled:
-            rows = model_of(segment.version)(torch.tensor([tokens])).logits[0, -len(own) - 1 : -1]
-            for row, allowed in zip(rows, segment.allowed or (), strict=False):
-                row[~torch.tensor(as_flags(set_bits(allowed), FACTS.vocab_size))] = -torch.inf
-            expected = (rows / temperature).log_softmax(-1)[range(len(own)), own]
-            gaps.append(float((expected - torch.tensor(segment.logprobs)).abs().max()))
-    return max(gaps)
-
-
 async def test_logprobs_are_after_the_temperature_and_before_all_else(engine, models):
     settings = [
         Sampling(12),
@@ -105,8 +99,9 @@ async def test_a_prefill_scores_as_the_sampler_did(engine, api):
     np.testing.assert_allclose(logprobs, segment.logprobs, atol=1e-4)
 
 
+@pytest.mark.parametrize("source", ["files", "memory"])
 async def test_a_reply_goes_on_under_each_new_version_until_its_watch_ends_it(
-    engine, api, folders, models
+    engine, api, folders, models, source
 ):
     seen, enough = [], False
 
@@ -122,7 +117,10 @@ async def test_a_reply_goes_on_under_each_new_version_until_its_watch_ends_it(
     running = asyncio.create_task(engine.generate(PROMPT, sampling, watch))
     for version in (1, 2, 3):
         await some_more()
-        await api.update(folders[version % 2], f"{RUN}/{version}", 60)
+        if source == "files":
+            await api.update(folders[version % 2], f"{RUN}/{version}", 60)
+        else:
+            await send_directly(api, models[version % 2], f"{RUN}/{version}")
     await some_more()
     enough = True
     reply = await running
@@ -158,6 +156,19 @@ async def test_a_server_that_leaves_a_weight_out_is_not_used(api, folders, tmp_p
     with pytest.raises(ServerStateError, match=r"left out model.layers.1.mlp.down_proj"):
         await api.update(tmp_path / "v1", f"{RUN}/1", 60)
     assert await api.label() == UNSOUND
+
+
+async def test_after_half_a_broadcast_it_waits_for_a_whole_version(engine, api, folders, models):
+    assert shares_loopback(api.url, "vllm")
+    for change, words in [
+        ({"without": "model.layers.1.mlp.down_proj.weight"}, r"left out model.layers.1.mlp.down"),
+        ({"extra": {"model.layers.0.no_such.weight": torch.ones(3)}}, "no_such"),
+    ]:
+        with pytest.raises(ServerRefused, match=words):
+            await send_directly(api, models[1], f"{RUN}/1", **change)
+        assert await api.label() == UNSOUND
+        await api.update(folders[0], f"{RUN}/2", 60)
+        assert gap(await engine.generate(PROMPT, Sampling(8)), lambda _: models[0]) < 1e-4
 
 
 async def test_adapters_are_applied_whole_or_refused(engine, api, folders, tmp_path):

@@ -17,7 +17,9 @@ from rollstream.engines.servers.reply import ServerReply
 from rollstream.schemas.recipe import Recipe
 
 if TYPE_CHECKING:  # only a follower pays for torch
+    from rollstream.engines.servers.collective import Collective
     from rollstream.model.adapter_files import AdapterLayout
+    from rollstream.store.offers import Tensors
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,19 @@ class Api(ServerClient, ABC):
         """Loads whole weights, and returns how long the server was paused.
 
         Raises ServerRefused if the old weights go on serving, and ServerStateError if none can.
+        """
+
+    @abstractmethod
+    async def receiving_ranks(self) -> int | None:
+        """How many processes would receive a broadcast. None if its layout takes none."""
+
+    @abstractmethod
+    async def receive(
+        self, group: "Collective", tensors: "Tensors", label: str, seconds: float
+    ) -> float:
+        """Like `update`, by a broadcast.
+
+        If it fails and the label is then UNSOUND, the server stays paused until the next `update`.
         """
 
     @abstractmethod

@@ -17,6 +17,7 @@ from rollstream.model.weight_names import Shapes, shapes_of
 from rollstream.schemas.errors import InputError, WeightsGone, WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import StoredVersion
+from rollstream.store.offers import Tensors
 from rollstream.store.run_files import link_or_copy
 from rollstream.store.tensors import TensorFile, read_tensors, write_tensors
 
@@ -47,13 +48,8 @@ class Staging:
         try:
             stored = read_tensors(weights.uri, weights.checksum)
             tensors = named_weights(self._merge(stored)) if self._merge else stored
-            found = shapes_of(tensors)
-            # A merged adapter, and a dense model, have the names of transformers' parameters.
-            wanted = self._in_memory if self._merge or found == self._in_memory else self._saved
-            _require_fit(weights, wanted, found)
-            if self._merge or wanted != self._saved:
-                saved = revert_weight_conversion(self._skeleton, dict(tensors))
-                write_tensors(target, {name: each.contiguous() for name, each in saved.items()})
+            if self._needs_renaming(weights, tensors):
+                write_tensors(target, self._renamed(tensors))
             else:
                 shutil.copytree(weights.uri, target, copy_function=link_or_copy)
             # The source may have been half deleted by the time that it was linked.
@@ -64,6 +60,11 @@ class Staging:
                 f"cannot prepare {weights.uri} for {self._server}: {error}"
             ) from error
         return target
+
+    def for_server(self, weights: StoredVersion, tensors: Tensors) -> Tensors:
+        """Like `prepare`, in memory. Each layer's tensors come together, as in a checkpoint."""
+        named = self._renamed(tensors) if self._needs_renaming(weights, tensors) else tensors
+        return dict(sorted(named.items()))
 
     def prepare_adapter(self, weights: StoredVersion | None) -> Path:
         """Writes an adapter. None is version 0, all zeros, to see that the server takes one."""
@@ -86,6 +87,18 @@ class Staging:
         for folder in self._folder.glob("v*"):
             if folder != loaded:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _needs_renaming(self, weights: StoredVersion, tensors: Mapping[str, torch.Tensor]) -> bool:
+        """Raises unless the tensors are the whole model."""
+        found = shapes_of(tensors)
+        # A merged adapter, and a dense model, have the names of transformers' parameters.
+        wanted = self._in_memory if self._merge or found == self._in_memory else self._saved
+        _require_fit(weights, wanted, found)
+        return bool(self._merge) or wanted != self._saved
+
+    def _renamed(self, tensors: Mapping[str, torch.Tensor]) -> Tensors:
+        saved = revert_weight_conversion(self._skeleton, dict(tensors))
+        return {name: each.contiguous() for name, each in saved.items()}
 
     def _require_whole(self, model: Path) -> None:
         try:

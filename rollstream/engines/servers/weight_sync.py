@@ -14,6 +14,8 @@ from rollstream.engines.servers.adapters import ADAPTERS_KEPT
 from rollstream.engines.servers.api import Api
 from rollstream.engines.servers.capabilities import Capabilities
 from rollstream.engines.servers.client import ServerDown, ServerRefused, ServerStateError
+from rollstream.engines.servers.collective import Collective
+from rollstream.engines.servers.direct import DirectFetcher
 from rollstream.engines.servers.image_check import examine_images
 from rollstream.engines.servers.labels import is_adapter, label_of, new_adapter_label, version_in
 from rollstream.engines.servers.staging import Staging
@@ -23,7 +25,7 @@ from rollstream.log.run_log import RunLog
 from rollstream.log.topics import Topic
 from rollstream.schemas.errors import InputError, RollstreamError, RunFailed, WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Metric, StoredVersion
+from rollstream.schemas.records import Metric, StoredVersion, Weights
 
 RETRY_SECONDS = 5.0
 _POLL_SECONDS = 0.25
@@ -37,6 +39,7 @@ class WeightSync:
         self._role = api.kind.engine
         self._logger = logging.getLogger(self._role)
         self._model, self._staging = model, staging
+        self._direct = DirectFetcher(recipe, api, staging)
         self._loaded: str | None = None
         """The label of what this follower has loaded since the server last started."""
         self._as_adapter = self._has_base = False
@@ -77,6 +80,7 @@ class WeightSync:
         self._capabilities, self._loaded, self._has_base = capabilities, None, False
         if layout := self._staging.adapter:
             self._as_adapter = await self._api.takes_adapters(layout)
+        await self._direct.examine()
         follow = self._follow_promotions if self._recipe.promotes else self._follow_newest
         await first_to_end(follow(), self._heartbeat())
 
@@ -86,7 +90,7 @@ class WeightSync:
                 await self._load(None)
             while True:
                 try:
-                    await follower.load_newest(self._load)
+                    await follower.load_newest(self._load, self._load_directly)
                     await follower.wait_for_newer()
                 except WeightsUnreadable as error:
                     await self._keep_old_weights(error)
@@ -108,11 +112,7 @@ class WeightSync:
         version = weights.version if weights else 0
         load = self._load_adapter if self._as_adapter else self._load_whole
         folder, paused = await load(weights, version)
-        await self._announce()
-        values = {"version": float(version), "pause_seconds": paused}
-        values |= {"since_commit_seconds": time.time() - weights.time} if weights else {}
-        metric = Metric(role=self._role, name="update", message=self._api.url, values=values)
-        await self._log.write(Topic.METRICS, metric)
+        await self._report(weights, paused, direct=False)
         # Files first: asked for an adapter that it has unloaded, SGLang would read it again.
         await asyncio.to_thread(self._staging.keep_only, folder)
         if self._as_adapter:
@@ -120,6 +120,34 @@ class WeightSync:
                 await self._api.unload_adapters(self._adapters, self._recipe.run.work_timeout)
             except ServerRefused as error:  # the next update tries again
                 await self._notice(str(error))
+
+    async def _load_directly(self, weights: Weights) -> bool:
+        """Loads a version from the trainer's memory, if it can. A server's first is from files."""
+        tensors = None if self._loaded is None else await self._direct.fetch(weights)
+        if tensors is None or not (ranks := self._direct.ranks):
+            return False
+        label, seconds = label_of(self._log.name, weights.version), self._recipe.run.work_timeout
+        async with self._updating:
+            try:
+                async with Collective.open(ranks) as group:
+                    paused = await self._api.receive(group, tensors, label, seconds)
+            except (ServerRefused, ServerDown) as error:
+                self._direct.ranks = None
+                if await self._api.label() != self._loaded:
+                    self._loaded = None
+                await self._notice(f"{error}: {self._api} gets its weights from files from now on")
+                return False
+            self._loaded = label
+        await self._report(weights, paused, direct=True)
+        return True
+
+    async def _report(self, weights: StoredVersion | None, paused: float, *, direct: bool) -> None:
+        await self._announce()
+        version = weights.version if weights else 0
+        values = {"version": float(version), "pause_seconds": paused, "direct": float(direct)}
+        values |= {"since_commit_seconds": time.time() - weights.time} if weights else {}
+        metric = Metric(role=self._role, name="update", message=self._api.url, values=values)
+        await self._log.write(Topic.METRICS, metric)
 
     async def _load_whole(self, weights: StoredVersion | None, version: int) -> tuple[Path, float]:
         """Loads whole weights. Returns their folder, and how long the server was paused."""
@@ -168,8 +196,9 @@ class WeightSync:
         """Goes on serving the old weights until the version is mended or replaced."""
         if self._version is None:
             async with self._updating:
-                await self._api.resume()  # a follower may have died
                 self._loaded = await self._own_label()
+                if self._loaded:
+                    await self._api.resume()  # a follower may have died
             await (self._load(None) if self._version is None else self._announce())
         await self._notice(f"{error}: {self._api} goes on serving version {self._version}")
         await asyncio.sleep(RETRY_SECONDS)

@@ -1,7 +1,8 @@
 """The part of SGLang's HTTP API that a run uses."""
 
 import time
-from collections.abc import Collection
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,7 @@ from rollstream.engines.servers.client import (
     see_through,
 )
 from rollstream.engines.servers.images import ECHO, PromptImages, require_same_tokens
-from rollstream.engines.servers.labels import is_adapter
+from rollstream.engines.servers.labels import UNSOUND, is_adapter
 from rollstream.engines.sglang.identity import examine
 from rollstream.engines.sglang.images import image_flags, image_settings
 from rollstream.engines.sglang.reply import SGLangReply
@@ -28,7 +29,12 @@ from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.recipe.hosts import SGLangSettings
 
 if TYPE_CHECKING:
+    from rollstream.engines.servers.collective import Collective
     from rollstream.model.adapter_files import AdapterLayout
+    from rollstream.store.offers import Tensors
+
+BUCKET_BYTES = 2**28
+"""What a server receives at a time, on its device. A larger tensor comes alone."""
 
 
 class SGLangApi(Api):
@@ -39,6 +45,9 @@ class SGLangApi(Api):
     bans_after_logprobs = False
     streams_echo = False  # it would repeat the whole prompt with every token
     _pins_adapters = False
+    _from_files: str | None = None
+    """The label of the last folder that it loaded, to which it goes back if an update fails."""
+    _is_mixed = False
 
     async def require_ready(self) -> None:
         async with self._request("/ready", None, ANSWER_SECONDS):
@@ -76,6 +85,24 @@ class SGLangApi(Api):
         # It takes them after penalties, and at top-k 1 with or without the temperature.
         return not sampling.is_penalised and (sampling.top_k != 1 or sampling.temperature == 1)
 
+    async def generate(self, body: Json) -> AsyncGenerator[Json]:
+        """An event that an update overtakes has its label, and so waits for the next event.
+
+        Whether any token is of half an update shows in the spans, at the end.
+        """
+        overtaken: list[Json] = []
+        async with aclosing(super().generate(body)) as events:
+            async for event in events:
+                meta = event.get("meta_info")
+                label = meta.get("weight_version") if isinstance(meta, dict) else None
+                if label == UNSOUND and meta and not meta.get("finish_reason"):
+                    overtaken.append(event)
+                    continue
+                while overtaken:
+                    overtaken[0]["meta_info"]["weight_version"] = label
+                    yield overtaken.pop(0)
+                yield event
+
     async def score(
         self, tokens: NDArray[np.int32], start: int, images: PromptImages | None = None
     ) -> tuple[NDArray[np.float32], str]:
@@ -102,6 +129,7 @@ class SGLangApi(Api):
         return image_settings(await self.get("/server_info"), model)
 
     async def examine(self, model: Path, *, routes: bool = False) -> Capabilities:
+        self._is_mixed = await self.label() == UNSOUND  # a follower may have died
         return await examine(self, model, routes=routes)
 
     async def takes_adapters(self, layout: "AdapterLayout") -> bool:
@@ -119,13 +147,88 @@ class SGLangApi(Api):
             await self.admin("/pause_generation", {"mode": "retract"})
             body = {"model_path": str(folder), "weight_version": label, "flush_cache": True}
             await see_through(self.admin("/update_weights_from_disk", body, seconds))
+            self._from_files, self._is_mixed = label, False
         except ServerRefused as error:
-            if "rollback" in str(error).lower():  # it could not put its old weights back
+            if await self._has_lost_its_version(str(error).lower()):
+                await self._mark_mixed()
+                await self._abort_requests()
                 raise ServerStateError(str(error)) from None
             raise
         finally:
-            await self.resume()
+            if not self._is_mixed:
+                await self.resume()
         return time.monotonic() - began
+
+    async def _has_lost_its_version(self, refusal: str) -> bool:
+        """Whether a failed update could not put old weights back, or has put back older ones."""
+        if "rolled back" in refusal:
+            return await self.label() != self._from_files
+        return "rollback" in refusal
+
+    async def receiving_ranks(self) -> int | None:
+        info = await self.get("/server_info")
+        # It numbers a group's ranks by their place in tensor parallelism alone.
+        others = (info.get(name) or 1 for name in ("dp_size", "pp_size", "nnodes"))
+        return int(info.get("tp_size") or 1) if set(others) == {1} else None
+
+    async def receive(
+        self, group: "Collective", tensors: "Tensors", label: str, seconds: float
+    ) -> float:
+        named = {"group_name": group.name}
+        place = {"master_address": group.host, "master_port": group.port, "backend": "gloo"}
+        place |= {"rank_offset": 1, "world_size": group.size}
+        await group.join(see_through(self.admin("/init_weights_update_group", named | place)))
+        try:
+            began = time.monotonic()
+            await self.admin("/pause_generation", {"mode": "retract"})
+            await self._mark_mixed()
+            try:
+                await self._receive_in_buckets(group, tensors, seconds)
+            except RollstreamError:
+                await self._abort_requests()
+                raise
+            await self._relabel(label)
+            self._is_mixed = False
+            await self.resume()
+            return time.monotonic() - began
+        finally:
+            with suppress(RollstreamError):
+                await see_through(self.admin("/destroy_weights_update_group", named))
+
+    async def _receive_in_buckets(
+        self, group: "Collective", tensors: "Tensors", seconds: float
+    ) -> None:
+        from rollstream.store.offers import index_of  # and with them torch
+        from rollstream.store.tensors import in_batches
+
+        async def ask(path: str, body: Json) -> None:
+            await see_through(self.admin(path, body, seconds))
+
+        try:
+            await ask("/begin_weight_update", {})
+        except ServerRefused:  # a follower may have died in its session
+            await ask("/end_weight_update", {})
+            await ask("/begin_weight_update", {})
+        for bucket in (buckets := in_batches(tensors, BUCKET_BYTES)):
+            dtypes, shapes = zip(*index_of(bucket).values(), strict=True)
+            body: Json = {"names": list(bucket), "dtypes": dtypes, "shapes": shapes}
+            body |= {"group_name": group.name, "flush_cache": bucket is buckets[-1]}
+            await group.send(
+                bucket.values(), ask("/update_weights_from_distributed", body), seconds
+            )
+        await ask("/end_weight_update", {})
+
+    async def _mark_mixed(self) -> None:
+        self._is_mixed = True
+        await self._relabel(UNSOUND)
+
+    async def _abort_requests(self) -> None:
+        """They go on elsewhere, while it stays paused."""
+        await self.admin("/abort_request", {"abort_all": True})
+
+    async def _relabel(self, label: str) -> None:
+        body = {"new_version": label, "abort_all_requests": False}
+        await see_through(self.admin("/update_weight_version", body))
 
     async def resume(self) -> None:
         await self.admin("/continue_generation", {})
@@ -133,8 +236,7 @@ class SGLangApi(Api):
     async def load_adapter(self, folder: Path, label: str, seconds: float) -> None:
         body = {"lora_name": label, "lora_path": str(folder), "pinned": self._pins_adapters}
         await see_through(self.admin("/load_lora_adapter", body, seconds))
-        relabel = {"new_version": label, "abort_all_requests": False}
-        await see_through(self.admin("/update_weight_version", relabel))
+        await self._relabel(label)
 
     async def unload_adapters(self, kept: Collection[str], seconds: float) -> None:
         for card in (await self.get("/v1/models")).get("data") or []:

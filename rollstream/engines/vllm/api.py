@@ -1,5 +1,6 @@
 """The part of vLLM's HTTP API that a run uses, with the methods of our extension."""
 
+import json
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -18,7 +19,7 @@ from rollstream.engines.servers.client import (
     ServerStateError,
 )
 from rollstream.engines.servers.images import ECHO, PromptImages, require_same_tokens
-from rollstream.engines.servers.labels import is_adapter
+from rollstream.engines.servers.labels import UNSOUND, is_adapter
 from rollstream.engines.servers.reply import ServerReply
 from rollstream.engines.vllm.extension.rollstream_guard import READY
 from rollstream.engines.vllm.images import image_flags, image_settings
@@ -34,10 +35,9 @@ from rollstream.schemas.recipe.hosts import VLLM_TEMPERATURES, VllmSettings
 from rollstream.text.model_folder import read_json, read_tokenizer
 
 if TYPE_CHECKING:
+    from rollstream.engines.servers.collective import Collective
     from rollstream.model.adapter_files import AdapterLayout
-
-UNSOUND = "updating"
-"""The label from the start of an update until it has been checked. No role uses such a server."""
+    from rollstream.store.offers import Tensors
 
 
 class VllmApi(Api):
@@ -123,6 +123,8 @@ class VllmApi(Api):
     async def examine(self, model: Path, *, routes: bool = False) -> Capabilities:
         capabilities = await capabilities_of(self, await self._describe(), model, routes)
         fault = await self._call("rollstream_temper_logprobs")
+        if await self.label() == UNSOUND:  # no reply may go on under half an update
+            await self.admin("/abort_requests", {})
         await self.resume()  # a follower may have died
         if fault := fault or await self._logprob_fault():
             raise InputError(
@@ -148,6 +150,33 @@ class VllmApi(Api):
             await self.admin("/abort_requests", {})  # they go on elsewhere, and it stays paused
             raise ServerStateError(f"{self} has not taken {label} from {folder}: {fault}")
         await self._relabel("base" if is_adapter(label) else label)
+        await self.resume()
+        return time.monotonic() - began
+
+    async def receiving_ranks(self) -> int | None:
+        return (await self._describe()).get("local_ranks")
+
+    async def receive(
+        self, group: "Collective", tensors: "Tensors", label: str, seconds: float
+    ) -> float:
+        from rollstream.store.offers import index_of  # and with it torch
+
+        async def call(method: str, **kwargs: str) -> None:
+            if fault := await self._call(method, seconds, **kwargs):
+                raise ServerRefused(f"{self} has not taken {label} by a broadcast: {fault}")
+
+        place = {"name": group.name, "port": str(group.port), "size": str(group.size)}
+        await group.join(call("rollstream_join", **place))
+        began = time.monotonic()
+        await self.admin("/pause?mode=keep&clear_cache=true", {})
+        await self._relabel(UNSOUND)
+        try:
+            index = json.dumps(index_of(tensors))
+            await group.send(tensors.values(), call("rollstream_receive", index=index), seconds)
+        except RollstreamError:
+            await self.admin("/abort_requests", {})  # they go on elsewhere, and it stays paused
+            raise
+        await self._relabel(label)
         await self.resume()
         return time.monotonic() - began
 

@@ -4,16 +4,22 @@ The methods return their faults: one that raised on some ranks would leave the o
 in vLLM's queues.
 """
 
+import json
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
-from functools import wraps
+from datetime import timedelta
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from torch.distributed import PrefixStore, ProcessGroupGloo, TCPStore
 
 _COLUMNS = 64
+_LOOPBACK = "127.0.0.1"
+_SILENT_SECONDS = 120
 _GREEDY_BELOW = 1e-5
 
 
@@ -34,7 +40,7 @@ class WorkerExtension:
 
     def rollstream_describe(self: Any) -> dict[str, Any]:
         config = self.vllm_config
-        model, lora = config.model_config, config.lora_config
+        model, lora, parallel = config.model_config, config.lora_config, config.parallel_config
         return {
             "model": model.model,
             "tokenizer": model.tokenizer,
@@ -46,7 +52,8 @@ class WorkerExtension:
             "grammar_backend": config.structured_outputs_config.backend,
             "reasoning_parser": config.structured_outputs_config.reasoning_parser,
             "speculative": config.speculative_config is not None,
-            "data_parallel": config.parallel_config.data_parallel_size,
+            "data_parallel": parallel.data_parallel_size,
+            "local_ranks": parallel.world_size if parallel.nnodes == 1 else None,
             "routes": config.aux_output_config.enable_return_routed_experts,
             "max_lora_rank": lora.max_lora_rank if lora else 0,
             "image_settings": getattr(model.multimodal_config, "mm_processor_kwargs", None) or {},
@@ -64,34 +71,47 @@ class WorkerExtension:
     @_reporting
     def rollstream_load(self: Any, folder: str) -> str | None:
         """Loads whole weights, and makes sure of it. vLLM only logs what it has left out."""
-        model, config = self.get_model(), self.vllm_config.model_config
-        load_weights, started_from = model.load_weights, config.model
-        loaded: list[set[str] | None] = []
+        return _reload(self, weights_path=folder) or _stale_by_files(self.get_model(), folder)
 
-        def recording(weights: object) -> object:
-            loaded.append(load_weights(weights))
-            return loaded[-1]
+    @_reporting
+    def rollstream_join(self: Any, name: str, port: str, size: str) -> None:
+        """Joins the follower's group for one update, as in engines/servers/collective.py."""
+        limit = timedelta(seconds=_SILENT_SECONDS)
+        store: Any = TCPStore(_LOOPBACK, int(port), timeout=limit)
+        for prefix in (name, f"{name}/", "cpu/"):
+            store = PrefixStore(prefix, store)
+        gloo: Any = ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=_LOOPBACK)], limit
+        self.rollstream_group = gloo(store, self.rank + 1, int(size), options)
 
-        model.load_weights = recording
+    @_reporting
+    def rollstream_receive(self: Any, index: str) -> str | None:
+        """Like `rollstream_load`, from a broadcast. `index` has each tensor's type and shape."""
+        model, kept = self.get_model(), []
+        vocabularies = [[e.org_vocab_size, e.embedding_dim] for _, e in _vocabulary_layers(model)]
+
+        def received() -> Iterator[tuple[str, torch.Tensor]]:
+            for name, (dtype, shape) in json.loads(index).items():
+                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+                self.rollstream_group.broadcast(tensor.reshape(-1).view(torch.uint8), 0).wait()
+                if shape in vocabularies:
+                    kept.append(tensor)
+                yield name, tensor
+
         try:
-            self.reload_weights(weights_path=folder)
+            fault = _reload(self, weights_iterator=(tensors := received()))
+            deque(tensors, 0)  # the other ranks would wait for one that has all it needs
         finally:
-            del model.load_weights
-            config.model = started_from
-        if not loaded:
-            return "it read no weights"
-        if None not in loaded and not config.quantization:
-            names = {name.replace(".base_layer.", ".") for each in loaded for name in each or ()}
-            for name, _ in model.named_parameters():
-                if name.endswith("weight") and name.replace(".base_layer.", ".") not in names:
-                    return f"it left out {name}"
-        _repack_tied_heads(model)
-        return _stale_vocabulary_layer(model, Path(folder))
+            self.rollstream_group = None  # which closes its sockets, so that no rank waits
+        return fault or _stale_vocabulary_layer(
+            model, lambda shape: (each for each in kept if list(each.shape) == shape), "it was sent"
+        )
 
     @_reporting
     def rollstream_compare(self: Any, folder: str) -> str | None:
         """Compares the embeddings and the output head, as they compute, with a folder's."""
-        return _stale_vocabulary_layer(self.get_model(), Path(folder))
+        return _stale_by_files(self.get_model(), folder)
 
     @_reporting
     def rollstream_check_adapter(self: Any) -> str | None:
@@ -102,6 +122,33 @@ class WorkerExtension:
         if self.vllm_config.parallel_config.pipeline_parallel_size > 1:
             unused = set() if len(unused) < len(adapter.loras) else unused  # other stages' layers
         return f"it has no adapter for {min(unused)}" if unused else None
+
+
+def _reload(worker: Any, **source: object) -> str | None:
+    """Has vLLM reload its weights, and returns what it has left out."""
+    model, config = worker.get_model(), worker.vllm_config.model_config
+    load_weights, started_from = model.load_weights, config.model
+    loaded: list[set[str] | None] = []
+
+    def recording(weights: object) -> object:
+        loaded.append(load_weights(weights))
+        return loaded[-1]
+
+    model.load_weights = recording
+    try:
+        worker.reload_weights(**source)
+    finally:
+        del model.load_weights
+        config.model = started_from
+    if not loaded:
+        return "it read no weights"
+    if None not in loaded and not config.quantization:
+        names = {name.replace(".base_layer.", ".") for each in loaded for name in each or ()}
+        for name, _ in model.named_parameters():
+            if name.endswith("weight") and name.replace(".base_layer.", ".") not in names:
+                return f"it left out {name}"
+    _repack_tied_heads(model)
+    return None
 
 
 def _tempered(logits: torch.Tensor, temperature: torch.Tensor) -> torch.Tensor:
@@ -151,8 +198,14 @@ def _repack_tied_heads(model: Any) -> None:
         seen.add(address)
 
 
+def _stale_by_files(model: Any, folder: str) -> str | None:
+    return _stale_vocabulary_layer(model, partial(_tensors_of_shape, Path(folder)), f"in {folder}")
+
+
 @torch.no_grad()
-def _stale_vocabulary_layer(model: Any, folder: Path) -> str | None:
+def _stale_vocabulary_layer(
+    model: Any, of_shape: Callable[[list[int]], Iterator[torch.Tensor]], source: str
+) -> str | None:
     """Reads columns out through each layer's kernel: a product with one-hot rows is exact."""
     for name, layer in _vocabulary_layers(model):
         weight, shard = layer.weight, layer.shard_indices
@@ -168,9 +221,9 @@ def _stale_vocabulary_layer(model: Any, folder: Path) -> str | None:
         # A bfloat16 kernel may flush what is next to zero.
         if not any(
             torch.allclose(found, each[rows, columns].to(found.dtype), rtol=0, atol=1e-30)
-            for each in _tensors_of_shape(folder, [layer.org_vocab_size, width])
+            for each in of_shape([layer.org_vocab_size, width])
         ):
-            return f"its {name} computes with other weights than those in {folder}"
+            return f"its {name} computes with other weights than those {source}"
     return None
 
 
