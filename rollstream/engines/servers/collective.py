@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import psutil
 import torch
-from torch.distributed import PrefixStore, ProcessGroupGloo, TCPStore
+from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, TCPStore
 
 from rollstream.concurrency import gather_or_cancel
 from rollstream.engines.servers.client import ANSWER_SECONDS, ServerRefused
@@ -93,7 +93,8 @@ async def _beside(request: Awaitable[T], work: Callable[[], None]) -> T:
 
     answer = asyncio.ensure_future(request)
     try:
-        return (await gather_or_cancel([answer, own_part()]))[0]
+        await gather_or_cancel([answer, own_part()])
+        return answer.result()
     finally:
         await asyncio.wait([answer])  # which may have to be seen through
 

@@ -72,4 +72,4 @@ class DirectFetcher:
     def _tell(self, cause: str) -> None:
         if cause != self._last_cause:
             self._last_cause = cause
-            self._logger.info("%s gets its weights from files: %s", self._api, cause)
+            self._logger.warning("%s gets its weights from files: %s", self._api, cause)
