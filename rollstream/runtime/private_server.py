@@ -14,7 +14,7 @@ from rollstream.planning.memory.roles import beside_scorers
 from rollstream.processes.children import Children
 from rollstream.producers.policy.servers import Address, CannotStart, with_run
 from rollstream.runtime import sglang_role, vllm_role
-from rollstream.runtime.server_role import _STOP_SECONDS, _fail_on_exit
+from rollstream.runtime.server_role import STOP_SECONDS, fail_on_exit
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 
@@ -32,9 +32,9 @@ async def open_private_server(
         raise CannotStart(str(error)) from None
     api_key = store_api_key(with_run(recipe, dir=scratch))
     env |= {admin_key_variable(engine): key, api_key_variable(engine): api_key}
-    async with Children.open(_STOP_SECONDS) as children:
+    async with Children.open(STOP_SECONDS) as children:
         children.start(servers.title, command, env=env, log=log)
-        ended = partial(_fail_on_exit, children, servers)
+        ended = partial(fail_on_exit, children, servers)
         yield Address(f"http://{LOOPBACK}:{port}", key, scratch, ended)
 
 
