@@ -116,7 +116,7 @@ def models(settings_with, folders):
 async def rollout_of(engine, files, sampling, watch=None, text="what"):
     prompt = asking(engine.images.vision, *files, text=text)
     reply = await engine.generate(prompt.tokens, replace(sampling, images=files), watch)
-    assert not {*tokens_of(reply)} & {*engine.images.vision.reserved}
+    assert not {*tokens_of(reply)} & engine.images.banned
     return trajectory(prompt, *reply.segments)
 
 

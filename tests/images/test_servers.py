@@ -30,11 +30,13 @@ from rollstream.engines.vllm.api import VllmApi
 from rollstream.images.files import picture
 from rollstream.schemas.errors import BadRecord
 from rollstream.schemas.rollouts import Group
+from rollstream.text.chat import Chat
 from rollstream.text.model_files import read_facts
+from tests.support.gateway import ADMIN, assistant, gateway_on, user
 from tests.support.models import sampled, trajectory
 from tests.support.records import recipe
 from tests.support.sglang import Stub, engine_on, stub_logprob, tokens_of
-from tests.support.vision import asking, noise, png, write_smol_vision_model
+from tests.support.vision import asking, noise, png, url, write_smol_vision_model
 
 RED, BLUE = png("red"), png("blue")
 SMALL = {"size": {"shortest_edge": 64, "longest_edge": 256}}
@@ -63,8 +65,8 @@ class SeeingStub(Stub):
         return answer
 
 
-def decoded(url):
-    return base64.b64decode(url.removeprefix("data:image/png;base64,"), validate=True)
+def decoded(sent):
+    return base64.b64decode(sent.removeprefix("data:image/png;base64,"), validate=True)
 
 
 def settings_for(model, options=None, **sections):
@@ -116,8 +118,8 @@ def test_a_server_is_sent_the_trainers_picture_up_to_a_limit(images, monkeypatch
     (turned := Image.Exif())[0x0112] = 6
     files = [noise(0, format="JPEG", exif=turned), noise(1, mode="RGBA"), noise(2, mode="L")]
     tokens = asking(images.vision, *files).tokens
-    for url, file in zip(urls := images.in_prompt(tokens, files).urls, files, strict=True):
-        sent, own = Image.open(io.BytesIO(decoded(url))), picture(file)
+    for each, file in zip(urls := images.in_prompt(tokens, files).urls, files, strict=True):
+        sent, own = Image.open(io.BytesIO(decoded(each))), picture(file)
         assert (sent.mode, sent.size, sent.tobytes()) == ("RGB", own.size, own.tobytes())
         assert not sent.getexif()
     monkeypatch.setattr(images_module, "MAX_ENCODED_BYTES", sum(map(len, urls)) - 1)
@@ -167,7 +169,8 @@ async def test_no_token_is_taken_from_a_server_with_another_prompt(
 
 async def test_an_image_token_is_drawn_again_and_at_last_banned(servers, images):
     engine, stubs = servers
-    prompt, reserved = asking(images.vision).tokens, images.vision.reserved
+    opening = images.vision.processor.tokenizer.convert_tokens_to_ids("<|vision_start|>")
+    prompt, reserved = asking(images.vision).tokens, [opening, *images.vision.reserved]
     stubs[0].script = stubs[1].script = script = [reserved[0] - 1, 9]
     reply = await engine.generate(prompt, Sampling(3), (seen := []).append)
     assert tokens_of(reply) == seen == [reserved[0] - 1, 9, 10]
@@ -200,6 +203,27 @@ async def test_the_masker_and_a_frozen_server_score_with_the_images(servers, ima
     )
     with pytest.raises(BadRecord, match="is missing"):
         branches_of([trajectory(lost, sampled([9]))], images)
+
+
+async def test_the_gateway_sends_every_turns_images(
+    servers, images, vision_model, make_recipe, log
+):
+    engine, stubs = servers
+    model, own = {"path": str(vision_model), "images": True}, {"port": 0, "admin_key": ADMIN}
+    settings = make_recipe(model=model, gateway=own, rollout={"max_new_tokens": 2})
+    chat = Chat(vision_model, settings.model, vision=images.vision)
+    red, blue = (
+        user([{"type": "image_url", "image_url": {"url": url(c)}}]) for c in ("red", "blue")
+    )
+    for stub in stubs:
+        stub.script = [9] * 4
+    async with gateway_on(settings, log, engine=engine, context=512, chat=chat) as gateway:
+        gateway.key = await gateway.new_key("agent")
+        said = (await gateway.say(red))["choices"][0]["message"]["content"]
+        await gateway.say(red, assistant(said), blue)
+        assert [turn.segments[-1].sampled for turn in await gateway.turns()] == [True, True]
+    sent = max((each["image_data"] for each in requests_to(stubs)), key=len)
+    assert [picture(decoded(each)).getpixel((0, 0)) for each in sent] == [(255, 0, 0), (0, 0, 255)]
 
 
 async def test_a_server_is_examined_before_it_is_used(servers, vision_model, tmp_path):

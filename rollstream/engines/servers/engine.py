@@ -44,7 +44,7 @@ change the log-probs, it comes only after so many draws, and for one token."""
 class ServerEngine:
     def __init__(self, api: type[Api], recipe: Recipe, facts: ModelFacts) -> None:
         self.images = server_images(recipe)
-        self._reserved = frozenset(self.images.vision.reserved if self.images else ())
+        self._reserved = self.images.banned if self.images else frozenset[int]()
         key = partial(find_api_key, recipe)
         self.router = Router(
             api, recipe.run.name, recipe.servers.wait, recipe.rollout.max_batch, key

@@ -1,13 +1,13 @@
 """Making sure that a server sees images as the trainer does, before it is used."""
 
 import asyncio
-import io
 import shlex
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.data.media import with_markers
 from rollstream.engines.servers.api import Api
 from rollstream.engines.servers.client import Json, ServerRefused
 from rollstream.engines.servers.identity import first_difference, locate
@@ -15,6 +15,7 @@ from rollstream.engines.servers.images import PromptImages, ServerImages, settin
 from rollstream.images.vision import Vision
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
+from rollstream.text.chat import Chat
 
 _NO_EFFECT = {"processor_class", "_processor_class", "device"}
 
@@ -43,7 +44,7 @@ async def require_same_images(api: Api, images: ServerImages, model: Path) -> No
             f"Start it from model.path, with {flags}"
         )
     try:
-        await api.check_prompt(*await asyncio.to_thread(_trial, images))
+        await api.check_prompt(*await asyncio.to_thread(_trial, images, model))
     except ServerRefused as error:
         raise InputError(
             f"{error}. It needs {flags}. If it has those, it cannot take this model's images "
@@ -59,19 +60,13 @@ def _difference(images: ServerImages, folder: Path, given: Json) -> str | None:
     return first_difference(keys, theirs, ours, "the run's image processor")
 
 
-def _trial(images: ServerImages) -> tuple[NDArray[np.int32], PromptImages]:
-    """An image among words that are spelled letter by letter, which encoding again would join."""
-    from PIL import Image
-
-    vision, processor = images.vision, images.vision.processor
-    Image.new("RGB", (45, 30), "red").save(file := io.BytesIO(), "PNG")
-    question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]
-    before, _, after = processor.apply_chat_template(question).partition(vision.token)
-    head, *tail = (
-        np.array(processor.tokenizer.encode(each, add_special_tokens=False), np.int32)
-        for each in (before, after, *"the")
-    )
-    tokens = np.concatenate([head, vision.tokens_of(vision.admit(file.getvalue())), *tail])
-    shown = images.in_prompt(tokens, [file.getvalue()])
+def _trial(images: ServerImages, model: Path) -> tuple[NDArray[np.int32], PromptImages]:
+    """A prompt with an image, and a word spelled letter by letter, which encoding would join."""
+    file, _ = images.vision.blank
+    chat = Chat(model, images.recipe.model, vision=images.vision)
+    question = with_markers([{"role": "user", "content": "?"}], [images.vision.admit(file)])
+    letters = (chat.encode(each, continues=True) for each in "the")
+    tokens = np.concatenate([chat.prompt_tokens(question), *letters])
+    shown = images.in_prompt(tokens, [file])
     assert shown is not None
     return tokens, shown

@@ -20,6 +20,7 @@ from rollstream.images.vision import Vision
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.recipe import Recipe
 from rollstream.text.model_files import fetch_model
+from rollstream.text.model_folder import CONFIG, read_json
 
 MAX_ENCODED_BYTES = 256_000_000
 """Of all images in one request."""
@@ -49,6 +50,12 @@ class ServerImages:
     def __init__(self, recipe: Recipe, folder: Path) -> None:
         self.recipe, self.vision = recipe, Vision(recipe, folder)
         self._placeholder = self.vision.processor.tokenizer.convert_tokens_to_ids(self.vision.token)
+        # SGLang fails on a prompt that ends in the token which opens an image.
+        opening = read_json(folder / CONFIG).get("vision_start_token_id")
+        self.banned = frozenset(
+            [*self.vision.reserved, *([] if opening is None else [int(opening)])]
+        )
+        """Tokens that no reply may hold."""
         self._url_of = lru_cache(maxsize=16)(_lossless_url)
 
     def in_prompt(self, tokens: NDArray[np.int32], files: Sequence[bytes]) -> PromptImages | None:
