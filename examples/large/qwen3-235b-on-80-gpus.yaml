@@ -7,10 +7,11 @@
 #   rollstream up examples/large/qwen3-235b-on-80-gpus.yaml scheduler.type=slurm \
 #     kafka.bootstrap=HOST:9092 store.uri=s3://BUCKET/runs
 #
-# A version takes 470 GB, and a checkpoint 2.8 TB.
+# A version takes 470 GB, and a checkpoint 2.8 TB. Single turns need no gateway. For an agent on
+# twice these GPUs or more, see "Many gateways" in docs/guides/production.md before the run begins.
 
 run:
-  work_timeout: 21600 # a checkpoint passes through rank 0
+  work_timeout: 21600 # each host fetches and reads the model's 470 GB as it starts
 
 model:
   path: Qwen/Qwen3-235B-A22B

@@ -143,7 +143,7 @@ class Finalizer:
 
     async def _make_room(self) -> None:
         """Releases the idlest conversations over `gateway.max_open_mb`, but none that is rated."""
-        surplus = self._store.size - self._settings.max_open_mb * 1e6
+        surplus = self._store.size - self._turn_log.newly_held - self._settings.max_open_mb * 1e6
         oldest: list[Conversation] = []
         for conversation in self._store.by_activity:
             if surplus <= 0 or len(oldest) == 16 * _AT_ONCE:

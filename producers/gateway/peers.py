@@ -2,15 +2,17 @@
 
 import asyncio
 import hmac
+import os
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 from pydantic import ValidationError
 
 from rollstream.concurrency import background_tasks
+from rollstream.log.addresses import ADDRESS_VARIABLE, own_address
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway.context import GatewayContext
 from rollstream.producers.gateway.errors import LogDown
@@ -36,11 +38,33 @@ class PeerGateway:
     def __init__(self, address: GatewayAddress, admin_digest: str) -> None:
         self.id, self.url, self.joined = address.id, address.url, address.time
         self.token = token_for(self.id, admin_digest)
-        self.http = _session()
+        self._http = _session()
+        self._answers: set[aiohttp.ClientResponse] = set()
         self.reachable = False
         """Only then does it get a request: another program may have a dead gateway's address."""
         self.share: list[int] = []
+        self.log_down = False
         self.heard = time.monotonic()
+
+    @asynccontextmanager
+    async def post(
+        self, path: str, body: bytes | str, headers: Iterable[tuple[str, str]] = ()
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url, signed = f"{self.url}{path}", [*headers, (TOKEN_HEADER, self.token)]
+        sending = self._http.post(url, data=body, headers=signed, allow_redirects=False)
+        async with sending as answer:
+            self._answers.add(answer)
+            try:
+                yield answer
+            finally:
+                self._answers.remove(answer)
+
+    async def close(self) -> None:
+        """Ends all requests to it with an error."""
+        self.reachable = False
+        for answer in self._answers:
+            answer.close()  # closing the session would leave its reader waiting
+        await self._http.close()
 
     async def ask(self, question: Question, seconds: float) -> Answer | None:
         """Its answer, or None if it gives none in time."""
@@ -53,23 +77,17 @@ class PeerGateway:
         try:
             answer = await self._ask(Question(), seconds)
         except TimeoutError:
-            # Requests that were passed on to it would wait for ever.
-            self.reachable, stuck, self.http = False, self.http, _session()
-            await stuck.close()
+            await self.close()  # or requests that were passed on to it would wait for ever
+            self._http = _session()
             return
         self.reachable = answer is not None
         if answer:
-            self.share, self.heard = answer.share, time.monotonic()
+            self.share, self.log_down, self.heard = answer.share, answer.log_down, time.monotonic()
 
     async def _ask(self, question: Question, seconds: float) -> Answer | None:
-        url, body = f"{self.url}{QUESTION_PATH}", question.model_dump_json(exclude_defaults=True)
+        body = question.model_dump_json(exclude_defaults=True)
         with suppress(aiohttp.ClientError, ValidationError):
-            async with (
-                asyncio.timeout(seconds),
-                self.http.post(
-                    url, data=body, headers={TOKEN_HEADER: self.token}, allow_redirects=False
-                ) as response,
-            ):
+            async with asyncio.timeout(seconds), self.post(QUESTION_PATH, body) as response:
                 answer = Answer.model_validate_json(await response.read())
                 return answer if answer.gateway == self.id else None
         return None
@@ -82,8 +100,10 @@ class PeerGateways:
         self._watched: dict[PeerGateway, asyncio.Task[None]] = {}
 
     @property
-    def reachable(self) -> dict[str, PeerGateway]:
-        return {peer.id: peer for peer in self._watched if peer.reachable}
+    def serving(self) -> dict[str, PeerGateway]:
+        """Those in reach. One without its log counts only while this one has none either."""
+        down = self._gateway.turn_log.down
+        return {p.id: p for p in self._watched if p.reachable and (down or not p.log_down)}
 
     async def discover(self) -> None:
         """Begins to watch those that are new on `keys`, and returns once each has been tried."""
@@ -101,7 +121,7 @@ class PeerGateways:
         for task in watched.values():
             task.cancel()
         await asyncio.gather(*watched.values(), return_exceptions=True)
-        await asyncio.gather(*(peer.http.close() for peer in watched))
+        await asyncio.gather(*(peer.close() for peer in watched))
 
     @asynccontextmanager
     async def announced(self, port: int) -> AsyncIterator[None]:
@@ -139,7 +159,7 @@ class PeerGateways:
                     await self._strike_off(peer.id)
         peer.reachable = False
         await asyncio.sleep(_PROBE_SECONDS)  # it finishes the requests that it has
-        await peer.http.close()
+        await peer.close()
         del self._watched[peer]
 
     async def _strike_off(self, id: str) -> None:
@@ -160,6 +180,8 @@ def _own_url(host: str, port: int, bootstrap: str) -> str:
     """Not `gateway.url`, which may be a load balancer's. Any host means that towards the broker."""
     if host not in ("0.0.0.0", "::"):
         return http_url(host, port)
+    if os.environ.get(ADDRESS_VARIABLE, "").strip():
+        return http_url(own_address(bootstrap), port)
     broker, _, broker_port = bootstrap.partition(",")[0].rpartition(":")
     family = socket.AF_INET6 if host == "::" else socket.AF_INET
     with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as unused:

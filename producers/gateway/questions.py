@@ -15,7 +15,7 @@ class Question(BaseModel):
     """One of its fields says what is sought. With none, it only shows that a gateway is alive."""
 
     partitions: list[int] = []
-    """Those that the answer must cover."""
+    """Those that the answer must cover, up to the log's end. It may cover others too."""
     session: str | None = None
     """The latest session of the key with this digest. The label says if it is `LIVE`."""
     fingerprints: list[str] = []
@@ -40,6 +40,7 @@ class Answer(BaseModel):
     share: list[int]
     """The partitions that this gateway takes for its own."""
     found: list[Finding]
+    log_down: bool = False
 
 
 def findings(store: ConversationStore, question: Question) -> Iterator[Finding]:

@@ -34,10 +34,9 @@ async def relay(
         for name, value in request.headers.items()
         if name.lower() not in _NOT_PASSED
     ]
-    headers += [(TOKEN_HEADER, peer.token), (RELAY_HEADER, f"{partition} {hops}")]
-    url = f"{peer.url}{request.rel_url.raw_path}"
+    headers.append((RELAY_HEADER, f"{partition} {hops}"))
     try:
-        async with peer.http.post(url, data=body, headers=headers, allow_redirects=False) as answer:
+        async with peer.post(request.rel_url.raw_path, body, headers) as answer:
             return None if answer.status == MISDIRECTED else await _pass_back(request, answer)
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
         return None

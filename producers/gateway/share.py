@@ -39,7 +39,7 @@ class Share:
     ) -> None:
         self.turn_log, self.peers = turn_log, peers
         self.assigned: list[int] = []
-        """Its part, if the partitions are divided among those that it can reach."""
+        """Its part, if the partitions are divided among those that serve."""
         self._settings = gateway.settings
         self._all = range(turn_log.partitions)
         self._members: dict[str, PeerGateway] | None = None
@@ -84,7 +84,7 @@ class Share:
         return peer if peer and peer.reachable and not unclaimed else None
 
     def redivide(self) -> None:
-        if (members := self.peers.reachable) != self._members:
+        if (members := self.peers.serving) != self._members:
             owners = divide(len(self._all), [self.turn_log.writer, *members])
             self._members, self._division = members, list(map(members.get, owners))
             self.assigned = [p for p, peer in enumerate(self._division) if peer is None]

@@ -84,7 +84,11 @@ class SharedRoute(Route):
 
     async def sync(self) -> None:
         take_ups = self._share.turn_log.take_ups
-        await super().sync()
+        try:
+            await super().sync()
+        except LogDown:
+            self._share.redivide()  # the others that have no log count again
+            raise
         self._synced_after = take_ups
 
     async def identity(self, *, needs_log: bool = True) -> Identity:
@@ -99,16 +103,20 @@ class SharedRoute(Route):
             name in request.headers for name in ("transfer-encoding", "content-encoding")
         ):
             await self.holder_of(key)
-        await self._enter(placement.partition_of_digest(digest, self._count))
-        if self._is_blind and not (stored or digest in self._store.sessions):
-            raise LogDown
+        await self._enter(home := placement.partition_of_digest(digest, self._count))
+        if not (stored or self._share.turn_log.holds(home)):
+            raise LogDown  # it may be a session's
         return identify(self._store, self._gateway.admin_digest, key)
 
     async def holder_of(self, key: str) -> Identity:
         digest = digest_of(key)
         is_known = digest in self._store.keys or digest in self._store.sessions
-        if key and not (is_known or self._is_admin(digest)) and await self._session_labels(digest):
-            return Identity(digest)
+        if key and not (is_known or self._is_admin(digest)):
+            if await self._session_labels(digest):
+                return Identity(digest)
+            home = placement.partition_of_digest(digest, self._count)
+            if not (self._share.peer_for(home) or self._share.turn_log.holds(home)):
+                raise LogDown
         return await super().holder_of(key)
 
     async def ask(self, question: Question, among: Iterable[int] | None = None) -> list[Finding]:
@@ -117,7 +125,8 @@ class SharedRoute(Route):
             asked[self._share.peer_for(partition)].append(partition)
 
         async def ask_one(peer: PeerGateway | None, partitions: list[int]) -> list[Finding]:
-            own = question.model_copy(update={"partitions": partitions})
+            # Without the log, what the other has in its store must do.
+            own = question.model_copy(update={"partitions": [] if self._is_blind else partitions})
             if peer and (answer := await peer.ask(own, self._gateway.settings.log_timeout)):
                 return answer.found
             if peer and self._is_blind:
@@ -140,7 +149,8 @@ class SharedRoute(Route):
         question = Question.model_validate_json(await read_body(self._request))
         await self._hold(question.partitions)
         found = list(findings(self._store, question))
-        return Answer(gateway=self._share.turn_log.writer, share=self._share.assigned, found=found)
+        turn_log, share = self._share.turn_log, self._share.assigned
+        return Answer(gateway=turn_log.writer, share=share, found=found, log_down=turn_log.down)
 
     async def to_references(self, identity: Identity, ids: list[str], previous: object) -> None:
         if ids and not identity.session and self._sent_for is None:

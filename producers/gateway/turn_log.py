@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import secrets
+import time
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from functools import partial
@@ -18,11 +19,12 @@ from rollstream.producers.gateway.errors import LogDown
 from rollstream.retry import retry
 from rollstream.schemas.base import Record
 from rollstream.schemas.conversations import ConversationRecord
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import RecordsGone, RollstreamError
 from rollstream.schemas.recipe.agents import GatewaySettings
 
 _RETRY_SECONDS = 1
 _BETWEEN_PAUSES = 32
+_NEW_SECONDS = 600  # in which the other gateways should be up again
 
 
 class TurnLog:
@@ -36,6 +38,11 @@ class TurnLog:
         self.down = False
         """Whether the log was out of reach at the last try."""
         self.written: list[tuple[Topic, Record]] = []
+
+    @property
+    def newly_held(self) -> int:
+        """The size of the conversations that came with partitions which it may soon let go of."""
+        return 0
 
     async def sync(self) -> None:
         """Returns once the store has all that was on the log at this call, or raises LogDown."""
@@ -66,6 +73,9 @@ class KafkaTurnLog(TurnLog):
         self._log, self._settings = log, settings
         self._readers: dict[tuple[Topic, int], Reader] = {}
         self._applied: dict[tuple[Topic, int], int] = {}
+        self._taken_up: dict[int, tuple[float, int]] = {}
+        """By partition, when it was, and the size of its conversations then."""
+        self._is_archive = False
         self._moved = asyncio.Event()
         self._wanted = asyncio.Event()
         self._next_sync = asyncio.Event()
@@ -92,7 +102,7 @@ class KafkaTurnLog(TurnLog):
     ) -> AsyncIterator[Self]:
         """Follows `keys`, and as yet no partition of `turns`."""
         turn_log = cls(log, settings)
-        turn_log.store = store or turn_log.store
+        turn_log.store, turn_log._is_archive = store or turn_log.store, store is not None
         async with (
             turn_log._following(Topic.KEYS, {0: 0}),
             background_tasks(turn_log._serve_syncs),
@@ -104,12 +114,15 @@ class KafkaTurnLog(TurnLog):
         """Follows these partitions too. The store gets them only once they are read to the end."""
         starts = await open_conversations_from(self._log, partitions)
         async with self._following(Topic.TURNS, starts, apart=True):
+            for partition in starts:
+                size = sum(each.size for each in self.store.by_partition[partition].values())
+                self._taken_up[partition] = time.monotonic(), size
             yield
 
     def let_go(self, partition: int) -> None:
         place = Topic.TURNS, partition
         self._readers.pop(place).pause(partition)
-        del self._applied[place]
+        del self._applied[place], self._taken_up[partition]
         self.store.drop(partition)
         self._moved.set()
 
@@ -120,6 +133,11 @@ class KafkaTurnLog(TurnLog):
     def positions(self) -> Offsets:
         """For each partition of `turns` that it holds, the next offset that the store will get."""
         return {p: at for (topic, p), at in self._applied.items() if topic == Topic.TURNS}
+
+    @property
+    def newly_held(self) -> int:
+        since = time.monotonic() - _NEW_SECONDS
+        return sum(size for at, size in self._taken_up.values() if at > since)
 
     async def sync(self) -> None:
         self._wanted.set()
@@ -171,11 +189,8 @@ class KafkaTurnLog(TurnLog):
         """Reads to the end, perhaps `apart` from the store, and then keeps the store level."""
         store = ConversationStore() if apart else self.store
         async with self._log.reader(topic, starts) as reader:
-            ends = await self._log.ends(topic)
-            async for entry in reader.until({partition: ends[partition] for partition in starts}):
-                store.apply(entry.record, entry.span.first, entry.span.partition)
-                if entry.span.first % _BETWEEN_PAUSES == 0:
-                    await asyncio.sleep(0)
+            await self._read_to_end(topic, reader, store)
+            reader.passes_over_erased = self._is_archive
             if apart:
                 self.store.absorb(store)
                 self.take_ups += 1
@@ -185,12 +200,43 @@ class KafkaTurnLog(TurnLog):
             async with background_tasks(partial(self._follow, topic, reader)):
                 yield
 
+    async def _read_to_end(self, topic: Topic, reader: Reader, store: ConversationStore) -> None:
+        ends = await self._log.ends(topic)
+        async for entry in reader.until({each: ends[each] for each in reader.positions}):
+            store.apply(entry.record, entry.span.first, entry.span.partition)
+            if entry.span.first % _BETWEEN_PAUSES == 0:
+                await asyncio.sleep(0)
+
     async def _follow(self, topic: Topic, reader: Reader) -> NoReturn:
         while True:
-            for entry in await reader.poll(1.0):
-                if self._readers.get((topic, entry.span.partition)) is reader:
-                    self.store.apply(entry.record, entry.span.first, entry.span.partition)
+            try:
+                for entry in await reader.poll(1.0):
+                    if self._readers.get((topic, entry.span.partition)) is reader:
+                        self.store.apply(entry.record, entry.span.first, entry.span.partition)
+            except RecordsGone:
+                if topic != Topic.TURNS or self._is_archive:
+                    raise
+                await self._read_again(reader)
             self._note_progress(topic, reader)
+
+    async def _read_again(self, reader: Reader) -> None:
+        """Replaces the conversations of a reader whose place is no longer on the log.
+
+        It slept while records were deleted, or the broker lost its tail. Either way the store
+        differs from the other gateways', and would send again what they have sent.
+        """
+
+        def own() -> list[int]:
+            return [partition for (_, partition), each in self._readers.items() if each is reader]
+
+        store, starts = ConversationStore(), await open_conversations_from(self._log, own())
+        async with self._log.reader(Topic.TURNS, starts) as fresh:
+            await self._read_to_end(Topic.TURNS, fresh, store)
+            still = own()
+            for partition in starts:
+                (self.store if partition in still else store).drop(partition)
+            self.store.absorb(store)
+            reader.go_on_from(fresh)
 
     def _note_progress(self, topic: Topic, reader: Reader) -> None:
         for partition, position in reader.positions.items():

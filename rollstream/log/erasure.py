@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from rollstream.concurrency import gather_or_cancel
 from rollstream.log.parts import FILLER
 from rollstream.log.positions import Offsets, stage_snapshots
 from rollstream.log.retention import delete_below
@@ -111,7 +112,7 @@ async def erase_turns(log: RunLog, conversations: Collection[str], max_age: floa
             while keys:
                 for partition, own in keys.items():
                     await log.write_tombstones(Topic.TURNS, partition, own)
-                    await segments.begin(partition)
+                await gather_or_cancel(map(segments.begin, keys))
                 await asyncio.sleep(1)
                 keys = await _message_keys(log, conversations)
     except TimeoutError:

@@ -3,12 +3,24 @@ from contextlib import AsyncExitStack
 import pytest
 
 from tests.support.gateway import ADMIN, gateway_on
+from tests.support.kafka import open_log
 
 
 @pytest.fixture
-def gateway_recipe(make_recipe, chat_model):
+def partitions():
+    return 1
+
+
+@pytest.fixture
+async def log(gateway_recipe):
+    async with open_log(gateway_recipe()) as opened:
+        yield opened
+
+
+@pytest.fixture
+def gateway_recipe(make_recipe, chat_model, partitions):
     def make(sections=None, **settings):
-        gateway = {"port": 0, "admin_key": ADMIN, "settle": 0} | settings
+        gateway = {"port": 0, "admin_key": ADMIN, "settle": 0, "partitions": partitions} | settings
         return make_recipe(model={"path": str(chat_model)}, gateway=gateway, **sections or {})
 
     return make

@@ -1,9 +1,6 @@
 """Gateways that die or share a run, and a broker that goes away."""
 
 import asyncio
-import os
-import signal
-from contextlib import contextmanager
 
 import openai
 import pytest
@@ -14,6 +11,7 @@ from rollstream.log.topics import Topic
 from rollstream.schemas.conversations import Milestone
 from rollstream.schemas.recipe.services import KafkaSettings
 from tests.support.gateway import assistant, gateway_on, talk_to_each_in_turn, user
+from tests.support.gateway_processes import paused
 from tests.support.kafka import records, wait_for_records
 from tests.support.scripted import sampled_tokens, trained_tokens
 
@@ -73,15 +71,6 @@ async def test_a_new_gateway_reads_no_further_back_than_the_oldest_open_conversa
     assert await open_conversations_from(log) == {0: 9}
 
 
-@contextmanager
-def paused(broker):
-    os.kill(broker.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(broker.pid, signal.SIGCONT)
-
-
 async def test_without_its_broker_a_gateway_refuses_or_by_a_setting_serves_and_counts(
     gateway_recipe, tmp_path
 ):
@@ -101,7 +90,7 @@ async def test_without_its_broker_a_gateway_refuses_or_by_a_setting_serves_and_c
         events = await strict.openai().chat.completions.create(
             model="m", messages=[user("hi")], stream=True
         )
-        with paused(broker):
+        with paused(broker.pid):
             for _ in range(2):
                 strict.engine.gate.release()
             with pytest.raises(openai.APIError, match="cannot reach its log"):

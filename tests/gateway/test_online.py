@@ -2,12 +2,16 @@
 
 import asyncio
 
+import pytest
+
 from rollstream.log.topics import Topic
 from rollstream.producers.gateway import finalizer
 from rollstream.schemas import wire
 from tests.support.gateway import ADMIN, assistant, user
 from tests.support.kafka import records, wait_for_records
 from tests.support.scripted import sampled_tokens, trained_tokens
+
+pytestmark = pytest.mark.parametrize("partitions", [1, pytest.param(4, marks=pytest.mark.slow)])
 
 
 async def test_conversations_are_told_apart_by_their_history(gateway):
@@ -122,7 +126,9 @@ async def test_branches_beyond_the_trainers_limit_are_left_out_aloud(gateway, mo
     assert (await gateway.drops())[0].detail.startswith("1 of its 3 turns")
 
 
-async def test_temperature_zero_is_served_and_said_to_teach_nothing(start):
+async def test_temperature_zero_is_served_and_said_to_teach_nothing(start, partitions):
+    if partitions > 1:
+        pytest.skip("gateways that divide the turns need the same settings")
     gateway, overriding = await start(), await start(temperature=0.7)
     await gateway.say(user("hi"), temperature=0)
     assert "teaches nothing: gateway.temperature" in gateway.last.headers["x-rollstream-notice"]

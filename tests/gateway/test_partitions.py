@@ -15,7 +15,8 @@ from rollstream.producers.gateway.turn_log import KafkaTurnLog
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.records import Start
 from tests.support.gateway import ADMIN, assistant, gateway_on, talk_to_each_in_turn, user
-from tests.support.kafka import open_log, records
+from tests.support.kafka import records
+from tests.support.partitions import held, homes, session_at, until
 from tests.support.scripted import sampled_tokens, trained_tokens
 
 PARTITIONS = 6
@@ -23,9 +24,8 @@ LONG = "a reply that is long enough to tell its conversation"
 
 
 @pytest.fixture
-async def log(gateway_recipe):
-    async with open_log(gateway_recipe(partitions=PARTITIONS)) as opened:
-        yield opened
+def partitions():
+    return PARTITIONS
 
 
 @pytest.fixture
@@ -34,28 +34,6 @@ async def pair(start, monkeypatch):
     gateways = [await start(settle=600), await start(settle=600)]
     await until(lambda: [len(held(each)) for each in gateways] == [PARTITIONS // 2] * 2)
     return gateways
-
-
-def held(gateway):
-    return sorted(gateway.context.turn_log.positions)
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
-async def homes(log):
-    """Each turn's conversation and partition, by its id."""
-    turns = [entry async for entry in log.scan(Topic.TURNS) if entry.record.type == "turn"]
-    return {e.record.id: (e.record.conversation, e.span.partition) for e in turns}
-
-
-async def session_at(gateway, asked):
-    """The key of a session in one of the gateway's partitions."""
-    group = {"group": f"ticket-{held(gateway)[0]}", "group_size": 8}
-    return (await asked.start_session(**group))["api_key"]
 
 
 async def test_a_conversation_stays_whole_however_a_request_names_it(pair, log):

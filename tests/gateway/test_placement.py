@@ -1,7 +1,7 @@
 import random
 from collections import Counter
 
-from rollstream.producers.gateway import placement
+from rollstream.producers.gateway import peers, placement
 from rollstream.producers.gateway.conversation_store import ConversationStore
 from rollstream.producers.gateway.keys import digest_of, new_key_in
 from rollstream.schemas.conversations import Caller, Key, Milestone, Session
@@ -57,3 +57,9 @@ def test_a_session_that_starts_as_its_key_is_revoked_does_not_bring_the_key_back
     for fields in ({}, {"revoked": True}, {"has_sessions": True}):
         store.apply(Key(digest="d", name="n", **fields), 0)
     assert store.keys["d"].revoked
+
+
+def test_a_gateway_on_every_interface_offers_the_hosts_named_address(monkeypatch):
+    monkeypatch.setenv("ROLLSTREAM_HOST_ADDRESS", "127.0.0.2")
+    assert peers._own_url("0.0.0.0", 80, "127.0.0.1:1") == "http://127.0.0.2:80"
+    assert peers._own_url("127.0.0.3", 80, "127.0.0.1:1") == "http://127.0.0.3:80"

@@ -10,6 +10,8 @@ from rollstream.schemas import wire
 from tests.support.gateway import assistant, user
 from tests.support.kafka import records, wait_for_records
 
+pytestmark = pytest.mark.parametrize("partitions", [1, pytest.param(4, marks=pytest.mark.slow)])
+
 HOOK = """
 import re
 

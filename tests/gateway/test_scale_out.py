@@ -1,4 +1,4 @@
-"""Four gateways in processes of their own: what each reads, and the loss of one."""
+"""Gateways in processes of their own: what each reads, and one that dies or hangs."""
 
 import asyncio
 import itertools
@@ -10,10 +10,12 @@ from collections import defaultdict
 import aiohttp
 import pytest
 
+from rollstream.log.positions import open_conversations_from
+from rollstream.log.retention import delete_below
 from rollstream.log.topics import Topic
 from rollstream.schemas.conversations import IDEMPOTENCY_HEADER
 from tests.support.gateway import ADMIN, user
-from tests.support.gateway_processes import gateway_processes
+from tests.support.gateway_processes import gateway_processes, paused
 from tests.support.kafka import open_log, records, wait_for_records
 
 pytestmark = pytest.mark.slow
@@ -135,3 +137,37 @@ async def test_each_reads_a_quarter_and_no_conversation_is_split_or_lost_when_on
             assert trained[talk.number] == {(conversation, len(talk.ids))}, talk.kind
         assert len(set(homes.values())) == CONVERSATIONS
         await balancer.wait_until_divided()
+
+
+@pytest.mark.parametrize("partitions", [1, PARTITIONS])
+async def test_one_that_hangs_while_old_turns_are_deleted_wakes_and_repeats_nothing(
+    gateway_recipe, log, partitions
+):
+    recipe = gateway_recipe(settle=2, rating_window=12)
+    async with gateway_processes(recipe, 2) as pids, aiohttp.ClientSession() as http:
+        balancer, (sleeper, other) = Balancer(http, pids), pids
+        if partitions > 1:
+            await balancer.wait_until_divided()
+        key = (await balancer.post("/rl/create_key", ADMIN, name="one for all"))["api_key"]
+        talks = [Talk(balancer, key, number) for number in range(48)]
+        old, new = talks[:24], talks[24:]
+        await asyncio.gather(*(each.say(2) for each in old))
+        await asyncio.gather(*(each.rate() for each in old[:12]))
+        with paused(pids[sleeper]):
+            balancer.urls = [other]
+            await asyncio.gather(*(each.say(1) for each in old[12:]))
+            await asyncio.gather(*(each.rate() for each in old[12:]))
+            await wait_for_records(
+                log,
+                Topic.TURNS,
+                lambda all: sum(getattr(e, "stage", "") == "released" for e in all) >= len(old),
+            )
+            await asyncio.gather(*(each.say(1) for each in new))
+            await delete_below(log, {Topic.TURNS: await open_conversations_from(log)})
+        balancer.urls = [sleeper]
+        async with asyncio.timeout(60):
+            await asyncio.gather(*(each.say(1) for each in new))
+            await asyncio.gather(*(each.rate() for each in new))
+        sent = await wait_for_records(log, Topic.TRAJECTORIES, len(talks))
+        turns = sorted((each.reward, sum(s.sampled for s in each.segments)) for each in sent)
+        assert turns == [(each.number, len(each.ids)) for each in talks]

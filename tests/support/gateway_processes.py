@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import sys
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 from rollstream.log.cluster import Cluster
@@ -36,6 +36,15 @@ async def gateway_processes(recipe, count):
         with suppress(ProcessLookupError):
             os.killpg(parent.pid, signal.SIGKILL)
         await parent.wait()
+
+
+@contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 async def _serve(recipe):
