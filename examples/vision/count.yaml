@@ -11,19 +11,23 @@ model:
 data:
   train: count.jsonl
   fields: [answer]
+  holdout: 80
 
 reward:
   function: rollstream.producers.rewards.maths:reward
 
 rollout:
-  group_size: 4
-  max_new_tokens: 6
+  group_size: 8
+  max_new_tokens: 3
 
 masker:
   score: false # the trainer's own masks spare a pass through the vision tower
 
 train:
-  steps: 20
-  groups_per_step: 2
+  steps: 16
+  groups_per_step: 4
   lr: 5e-6
   micro_batch_tokens: 128
+
+eval:
+  every: 16

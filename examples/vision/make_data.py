@@ -25,6 +25,6 @@ def draw(count: int, chance: random.Random) -> str:
 if __name__ == "__main__":
     chance, question = random.Random(0), "<image>How many circles are there? Answer with a number."
     rows = (
-        {"prompt": question, "images": [draw(n, chance)], "answer": n} for n in [1, 2, 3, 4, 5] * 20
+        {"prompt": question, "images": [draw(n, chance)], "answer": n} for n in [1, 2, 3, 4, 5] * 40
     )
     Path(__file__).with_name("count.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in rows))
