@@ -46,6 +46,14 @@ def vision_of(model: torch.nn.Module) -> Vision | None:
     return getattr(model, "image_reader", None)
 
 
+def patches_per_token(model: PreTrainedModel) -> float:
+    """How many of a vision tower's patches make one of the prompt's tokens."""
+    config, tower = model.config, model.config.vision_config
+    if tokens := getattr(config, "mm_tokens_per_image", None):
+        return float((tower.image_size // tower.patch_size) ** 2 / tokens)
+    return float(getattr(config, "scale_factor", 0) or getattr(tower, "spatial_merge_size", 1)) ** 2
+
+
 def head_shape(model: PreTrainedModel) -> tuple[int, int, int]:
     """How many query heads and key heads there are, and how wide each is, in the widest layer."""
     config = model.config.get_text_config()

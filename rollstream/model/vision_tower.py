@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 from rollstream.store.tensors import digests
 
 _TOWERS = {
-    *("siglip_vision_model", "idefics3_vision", "smolvlm_vision"),
-    *("qwen2_vl_vision", "qwen2_5_vl_vision", "qwen3_vl_vision", "qwen3_vl_moe_vision"),
-    *("qwen3_5_vision", "qwen3_5_moe_vision"),
+    *("SiglipVisionModel", "Idefics3VisionTransformer", "SmolVLMVisionTransformer"),
+    *("Qwen2VisionTransformerPretrainedModel", "Qwen2_5_VisionTransformerPretrainedModel"),
+    *("Qwen3VLVisionModel", "Qwen3VLMoeVisionModel", "Qwen3_5VisionModel", "Qwen3_5MoeVisionModel"),
 }
 """Those whose tensors have one image or tile after the other, each computed apart."""
 _BY_IMAGE = ("pixel_values", "patch_attention_mask", "grid_thw")
@@ -22,7 +22,7 @@ _BY_IMAGE = ("pixel_values", "patch_attention_mask", "grid_thw")
 
 def share_repeated_images(model: PreTrainedModel) -> None:
     tower = model.get_encoder("image")
-    if getattr(getattr(tower, "config", None), "model_type", None) in _TOWERS:
+    if type(tower).__name__ in _TOWERS:  # the `model_type` in published configs varies
         tower.forward = partial(_once_each, tower.forward)
 
 
@@ -35,7 +35,7 @@ def _once_each(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
 
     def of_inputs(tensor: Tensor) -> Sequence[Tensor]:
-        return tensor.split(1) if tensor is grid else _by_image(tensor, sizes)
+        return torch.split(tensor, 1) if tensor is grid else _by_image(tensor, sizes)
 
     firsts: dict[tuple[str, ...], int] = {}
     sources = []
@@ -61,4 +61,4 @@ def _once_each(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _by_image(tensor: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
     """Splits it in proportion to the images' sizes, since a tower may merge patches."""
     total = sum(sizes)
-    return tensor.split([size * len(tensor) // total for size in sizes])
+    return torch.split(tensor, [size * len(tensor) // total for size in sizes])

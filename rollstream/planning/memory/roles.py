@@ -111,6 +111,7 @@ class RoleMemory:
             tokens=self._pass_tokens(train, self.update_tokens(train)),
             on_cpu=device.on_cpu,
             memory=self._allowed("trainer", device),
+            group_size=self._group_size,
         )
 
     def server(self, gpus: int, device: DeviceSpec, role: str | None = None) -> Need:

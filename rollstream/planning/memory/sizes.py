@@ -17,7 +17,10 @@ from rollstream.model.architecture import (
     experts_per_token,
     feed_forward_width,
     head_shape,
+    mixes_by_attention_alone,
+    patches_per_token,
 )
+from rollstream.model.layouts import LEAST_PLACES
 from rollstream.model.logprobs import logit_bytes
 from rollstream.model.quantization import BYTES_PER_QUANTIZED, quantized_parameters
 from rollstream.model.recomputed_attention import score_bytes
@@ -53,6 +56,10 @@ class Sizes:
     """The width of the feed-forward block that every token goes through."""
     expert_inner: int
     experts_per_token: int
+    is_padded: bool
+    """Whether each rollout is a row of its own, with its whole prompt."""
+    tower: tuple[float, ...]
+    """What each layer of a vision tower saves for the backward pass, for an image's token."""
     adapters: int = 0
     """What LoRA would add."""
     quantized: int = 0
@@ -116,7 +123,23 @@ class Sizes:
             inner=int(inner),
             expert_inner=expert_inner,
             experts_per_token=experts_per_token(model) if experts else 0,
+            is_padded=bool(tower := _tower_layers(model)) or not mixes_by_attention_alone(model),
+            tower=tower,
         )
+
+
+def _tower_layers(model: PreTrainedModel) -> tuple[float, ...]:
+    if not hasattr(model.config, "vision_config") or (tower := model.get_encoder("image")) is model:
+        return ()
+    blocks = (each for each in tower.modules() if isinstance(each, GradientCheckpointingLayer))
+    return tuple(patches_per_token(model) * _saved_of_a_patch(block) for block in blocks)
+
+
+def _saved_of_a_patch(block: torch.nn.Module) -> int:
+    """The feed-forward block's inputs and outputs, and ten states for attention and norms."""
+    layers = getattr(block, "mlp", block).modules()
+    shapes = [each.weight.shape for each in layers if isinstance(each, torch.nn.Linear)]
+    return sum(map(sum, shapes)) + 10 * min(map(min, shapes), default=0)
 
 
 def _count(module: torch.nn.Module) -> int:
@@ -145,14 +168,21 @@ def in_a_layer(model: Sizes, width: int, tensor: int = 1) -> float:
     return norms + (attention + width * (4 * model.inner + experts)) / tensor
 
 
-def activations(model: Sizes, width: int, tokens: int, train: TrainSettings) -> float:
+def activations(
+    model: Sizes, width: int, tokens: int, train: TrainSettings, group_size: int = 1
+) -> float:
+    """Of a pass over so many packed tokens. With a vision tower, all count as images' tokens."""
     parallel = train.parallel
+    tower = max(model.tower, default=0) * 2 if train.gradient_checkpointing else sum(model.tower)
+    of_images = tokens * width * tower
+    if model.is_padded:
+        tokens = min(tokens * group_size, max(tokens, LEAST_PLACES))
     layer = in_a_layer(model, width, parallel.tensor)
     kept = width * model.hidden if train.gradient_checkpointing else layer
     # A pipeline's first stage has as many passes under way as there are stages.
     layers = math.ceil(model.layers / parallel.pipeline) * parallel.pipeline
     # One more layer is being computed again, or has its gradients beside it.
-    return tokens / parallel.context * (layers * kept + layer) + scores(model, tokens)
+    return tokens / parallel.context * (layers * kept + layer) + scores(model, tokens) + of_images
 
 
 def scores(model: Sizes, tokens: int) -> int:

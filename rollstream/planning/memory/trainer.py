@@ -23,6 +23,7 @@ def rank_need(
     tokens: int,
     on_cpu: bool,
     memory: float | None = None,
+    group_size: int = 1,
 ) -> Need:
     """What the fullest rank holds.
 
@@ -33,7 +34,7 @@ def rank_need(
     for model in trained:
         always, passing = (_on_mesh if train.parallel.in_use else _under_zero)(model, train, width)
         work = {
-            "activations": activations(model, width, tokens, train),
+            "activations": activations(model, width, tokens, train, group_size),
             "logits": logits(model, own, True, memory),
         }
         need += always
