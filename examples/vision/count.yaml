@@ -24,10 +24,10 @@ masker:
   score: false # the trainer's own masks spare a pass through the vision tower
 
 train:
-  steps: 16
+  steps: 12
   groups_per_step: 4
-  lr: 5e-6
+  lr: 1e-5
   micro_batch_tokens: 128
 
 eval:
-  every: 16
+  every: 12
