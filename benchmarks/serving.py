@@ -1,5 +1,6 @@
 """A broker and a real SGLang server with its follower, to time updates against."""
 
+import itertools
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -15,9 +16,9 @@ from rollstream.planning.placement import role_command
 from rollstream.processes.children import Children
 from rollstream.processes.environment import DEFAULT_ENV
 from rollstream.schemas.recipe import Recipe
-from rollstream.schemas.records import Metric, StoredVersion, TrainerState, Weights
+from rollstream.schemas.records import Metric, Offer, StoredVersion, TrainerState, Weights
 
-Serve = Callable[[StoredVersion], Awaitable[str]]
+Serve = Callable[[StoredVersion, Offer | None], Awaitable[str]]
 
 
 @asynccontextmanager
@@ -41,9 +42,11 @@ async def sglang_server(recipe: Recipe) -> AsyncIterator[Serve]:
         async def died() -> Metric:
             raise (await children.first_exit()).failure()
 
-        async def serve(stored: StoredVersion) -> str:
+        versions = itertools.count(1)
+
+        async def serve(stored: StoredVersion, offer: Offer | None) -> str:
             state = TrainerState(offsets=[], read_to=[], floor=0, trained=[])
-            fields = {"version": stored.version + 1, "uri": stored.uri, "checksum": stored.checksum}
+            fields = {"version": next(versions), "uri": stored.uri, "checksum": stored.checksum}
             began = time.perf_counter()
             await commit(
                 Weights(
@@ -55,10 +58,14 @@ async def sglang_server(recipe: Recipe) -> AsyncIterator[Serve]:
                     recipe_offset=0,
                     rollbacks=0,
                     lr_share=1.0,
+                    offer=offer,
                 )
             )
-            pause = (await first_to_end(updated(), died())).values["pause_seconds"]
-            return f"commit to serving {time.perf_counter() - began:.2f} s  pause {pause:.2f} s"
+            values = (await first_to_end(updated(), died())).values
+            return (
+                f"from {'memory' if values['direct'] else 'files'}: commit to serving "
+                f"{time.perf_counter() - began:.2f} s  pause {values['pause_seconds']:.2f} s"
+            )
 
         own = [f"kafka.bootstrap={log.cluster.bootstrap}", f"run.dir={folder}"]
         settings = override_recipe(recipe, ["rollout.engine=sglang", *own])

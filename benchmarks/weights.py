@@ -3,8 +3,8 @@
 python -m benchmarks.weights [--store URI] [--sglang] [--steps N] [--lr RATE] [MODEL]
 
 Each step trains on fresh replies to the quickstart's tasks, with its reward. Without --store, the
-store is a temporary folder. With --sglang, each version is also committed, and loaded by a real
-server that is idle otherwise.
+store is a temporary folder. With --sglang, each version is also committed twice, and loaded by a
+real server that is idle otherwise: from the store, and from the trainer's memory.
 """
 
 import argparse
@@ -98,6 +98,7 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
     tasks = training_tasks(recipe)
     order = enumerate(itertools.cycle(random.Random(0).sample(tasks, len(tasks))))
     workers = await WorkerGroup.start(recipe)
+    offer = await workers.execute(Learner.offer_shares, "127.0.0.1:1", run_id) if sglang else None
     # The same weights, in the type that every CPU samples quickly with.
     sampling = override_recipe(recipe, ["model.dtype=float32"])
     async with (
@@ -125,7 +126,8 @@ async def measure(recipe: Recipe, steps: int, sglang: bool) -> None:
                     f"{full / size:6.0f} times smaller  bit-identical  "
                     f"write and encode {writing:.2f} s  upload {sent['upload_seconds']:.2f} s  "
                     f"fetch, apply and verify {fetching:.2f} s",
-                    await serve(stored) if serve else "",
+                    *([await serve(stored, each) for each in (None, offer)] if serve else []),
+                    sep="\n        ",
                     flush=True,
                 )
                 await workflow.engine.load(stored.model_copy(update={"uri": str(before)}))
