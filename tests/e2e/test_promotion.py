@@ -1,13 +1,19 @@
 """Only versions that pass the evaluation are served."""
 
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
 import pytest
 
 from rollstream.log.topics import Topic
-from rollstream.producers.evaluation.promotion import shortfall
+from rollstream.producers.evaluation import promotion
+from rollstream.producers.evaluation.harness import NothingMeasured
+from rollstream.producers.evaluation.promotion import Promoter, shortfall
 from rollstream.schemas.recipe.agents import PromotionSettings
 from tests.support.cli import wait_until
 from tests.support.gateway import user
 from tests.support.online import online_run
+from tests.support.records import recipe, weights
 
 # The test decides how each version does.
 REWARD = "def reward(task, transcript):\n    return float(open('score').read())\n"
@@ -18,6 +24,29 @@ def test_what_keeps_a_version_from_promotion():
     assert shortfall(0.45, 0.5, settings) is None
     assert "served version's 0.5" in shortfall(0.35, 0.5, settings)
     assert "min_reward" in shortfall(0.2, 0.1, settings)
+
+
+async def test_version_0_is_scored_with_its_own_weights_after_a_failed_evaluation(monkeypatch):
+    loaded, scored, faults = [0], [], [NothingMeasured("the judge is down")]
+
+    async def measure():
+        if faults:
+            raise faults.pop()
+        return SimpleNamespace(rows=[], of=loaded[-1])
+
+    async def write(version, measures):
+        scored.append((version, measures.of))
+        return SimpleNamespace(left_out=0, score=SimpleNamespace(mean=0.5))
+
+    harness = AsyncMock(measure=measure, **{"load.side_effect": lambda v: loaded.append(v.version)})
+    control = AsyncMock(served=None, served_version=0, rollbacks=[])
+    files = Mock(**{"keep_for_serving.return_value.uri": "kept"})
+    monkeypatch.setattr(promotion, "fetch_promoted", AsyncMock(side_effect=lambda _, v: v))
+    promoter = Promoter(recipe(), AsyncMock(), files, harness, control, AsyncMock(write=write))
+    with pytest.raises(Exception, match="the judge is down"):
+        await promoter._served_reward()
+    await promoter._consider(weights(3))
+    assert scored == [(0, 0), (3, 3)]
 
 
 @pytest.mark.slow
