@@ -16,6 +16,9 @@ data:
 reward:
   function: rollstream.producers.rewards.maths:reward
 
+lora: # only the language model has layers of these names, so the vision tower stays as it is
+  target_modules: [gate_proj, up_proj, down_proj]
+
 rollout:
   group_size: 8
   max_new_tokens: 3
@@ -26,7 +29,7 @@ masker:
 train:
   steps: 12
   groups_per_step: 4
-  lr: 1e-5
+  lr: 2e-4
   micro_batch_tokens: 128
 
 eval:
