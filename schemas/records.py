@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from rollstream.schemas.base import Count, Finite, GroupRecord, Id, Part, Record, Shortened
 from rollstream.schemas.rollouts import GroupSize, RoleName
 
@@ -190,7 +192,7 @@ class ShareSource(Part):
 class Offer(Part):
     """How to get a version from the trainer's memory, until the next but one is written."""
 
-    key: Id
+    key: Id = Field(repr=False)
     """It is of use only while that trainer lives."""
     ranks: list[ShareSource]
 

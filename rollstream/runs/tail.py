@@ -43,11 +43,14 @@ async def read_topic(
 
 
 def as_dict(entry: Entry) -> dict[str, Any]:
-    """The record in its JSON form."""
+    """The record in its JSON form, without the key to the trainer's weights."""
     if isinstance(entry.record, BadRecord):
         fault = {"reason": entry.record.reason, "detail": str(entry.record)}
         return {"type": "unreadable", "time": entry.time, "key": entry.key} | fault
-    return dict(json.loads(wire.to_json(entry.record)))
+    fields = dict(json.loads(wire.to_json(entry.record)))
+    if isinstance(entry.record, Weights) and entry.record.offer:
+        del fields["offer"]["key"]
+    return fields
 
 
 def _concerns(entry: Entry, group: str | None) -> bool:

@@ -1,12 +1,16 @@
 """Shares that ranks serve from memory."""
 
+import json
 import random
 
 import pytest
 import torch
 
+from rollstream.runs.tail import as_dict
+from rollstream.schemas.records import Offer, ShareSource
 from rollstream.store.offers import NotOffered
 from rollstream.store.tensors import checksum
+from tests.support.records import entry, weights
 from tests.support.shares import fetched, serving_ranks, stop
 from tests.support.stores import random_bits, weights_of
 
@@ -48,6 +52,13 @@ def test_a_wrong_key_size_or_checksum_and_a_dead_rank_give_nothing():
         stop(ranks.servers[1])
         with pytest.raises(NotOffered, match=f"{offer.ranks[1].port} gives no share"):
             fetched(fields)
+
+
+def test_what_is_shown_of_an_event_lacks_the_key():
+    offer = Offer(key="the-secret", ranks=[ShareSource(host="gpu-7", port=1, size=2)])
+    event = weights(1).model_copy(update={"offer": offer})
+    for shown in (repr(event), json.dumps(as_dict(entry(event)))):
+        assert "gpu-7" in shown and "the-secret" not in shown
 
 
 def test_the_same_few_followers_are_admitted_until_one_stays_away():
