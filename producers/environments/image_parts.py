@@ -54,7 +54,15 @@ def as_json(value: object, images: bool, fallback: Callable[[Any], Any]) -> Any:
         return part(each) if _is_file(each) else each
 
     def unknown(other: Any) -> Any:
-        return part(other) if _is_pil(other) or _is_frame(other, images) else fallback(other)
+        if _is_pil(other) or _is_frame(other, images):
+            return part(other)
+        if images and _looks_like_a_frame(other):
+            raise InputError(
+                f"returned an array of {other.dtype} with the shape {tuple(other.shape)}: an image "
+                "is a NumPy array of uint8, from 0 to 255, with its colours last. If it is data, "
+                "return its tolist()"
+            )
+        return fallback(other)
 
     return to_jsonable_python(with_files_as_parts(value), fallback=unknown)
 
@@ -75,6 +83,15 @@ def _is_frame(value: Any, images: bool) -> bool:
     if channels in ((3,), (4,)):
         return images or large
     return images and large and channels in ((), (1,))
+
+
+def _looks_like_a_frame(value: Any) -> bool:
+    """Floats, colours first, or a tensor. As data, the model would get thousands of numbers."""
+    kind, shape = str(getattr(value, "dtype", "")), getattr(value, "shape", ())
+    if not ("float" in kind or kind.endswith("uint8")) or len(shape) != 3:
+        return False
+    channels, side, _ = sorted(shape)
+    return channels in (1, 3, 4) and side >= _LEAST_SIDE
 
 
 def _png(image: Any) -> bytes:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from rollstream.config.loading import load_recipe
@@ -114,6 +115,15 @@ def test_text_and_other_data_never_become_an_image(images, tmp_path):
 def test_a_small_array_stays_data_for_a_model_that_reads_text():
     assert json.loads(crossed(FRAME[:7, :7], images=False)) == FRAME[:7, :7].tolist()
     assert described(sent(crossed(FRAME[:7, :7]))) == "[red]"
+
+
+@pytest.mark.parametrize(
+    "pixels", [FRAME / 255, FRAME.transpose(2, 0, 1), torch.tensor(FRAME)], ids=range(3)
+)
+def test_pixels_in_another_form_are_not_shown_as_numbers(pixels):
+    with pytest.raises(InputError, match=r"returned an array of \S+ with the shape .*uint8"):
+        crossed(["Look:", pixels])
+    assert json.loads(crossed(pixels.tolist())) == pixels.tolist()
 
 
 def test_a_bad_image_is_refused_and_no_path_is_read(tmp_path, monkeypatch):
