@@ -52,7 +52,7 @@ async def open_policy(
         notice = None
         if remote and log:
             engine = await stack.enter_async_context(open_servers(recipe, facts, log))
-        elif held := await _held_server(recipe, facts, stack, log is not None, notify):
+        elif held := await _held_server(recipe, facts, stack, log, notify):
             yield Policy(chat, facts.context_length, held, require_held=held.require_held)
             return
         elif recipe.rollout.engine == "local" or recipe.rollout.on_servers:
@@ -69,19 +69,25 @@ async def open_policy(
 
 
 async def _held_server(
-    recipe: Recipe, facts: ModelFacts, stack: AsyncExitStack, evaluates: bool, notify: Notify
+    recipe: Recipe, facts: ModelFacts, stack: AsyncExitStack, log: RunLog | None, notify: Notify
 ) -> "HeldServer | None":
-    """None if this process samples by itself."""
-    if not recipe.rollout.on_servers or (evaluates and engine_of("evaluator", recipe) == "local"):
+    """None if this process samples by itself. With a log, it is the evaluator."""
+    if not recipe.rollout.on_servers or (log and engine_of("evaluator", recipe) == "local"):
         return None
     from rollstream.producers.policy import servers  # and with it torch
 
-    if evaluates:
-        return await stack.enter_async_context(servers.evaluators_server(recipe, facts))
     try:
+        if log:
+            return await stack.enter_async_context(servers.evaluators_server(recipe, facts))
         return await stack.enter_async_context(servers.commands_server(recipe, facts, notify))
     except servers.CannotStart as error:
-        notify(f"warning: the local engine samples, with the whole model, since {error}")
+        fallback = f"the local engine samples, with the whole model, since {error}"
+        if not log:
+            notify(f"warning: {fallback}")
+        elif (recipe.gpus.evaluator or 0) > 1:  # so the model does not fit one
+            raise
+        else:
+            await log.report("evaluator", "notice", fallback)
         return None
 
 

@@ -143,3 +143,15 @@ async def test_the_evaluator_measures_on_a_server_that_the_run_never_hears_of(
     with pytest.raises(InputError, match=r"samples for the run, so it cannot be sglang\.eval_url"):
         await run_evaluator(settings, log)
     assert len(server.calls) == before
+
+
+@pytest.mark.integration
+async def test_an_evaluator_on_a_host_without_the_server_says_so_and_samples_by_itself(
+    log, make_recipe, server, sections
+):
+    async with open_policy(make_recipe(**sections), log, "evaluator") as policy:
+        assert spans_of(await policy.engine.generate(ids(5), Sampling(1))) == [(0, 1)]
+    assert any("is not installed" in each.message for each in await records(log, Topic.METRICS))
+    with pytest.raises(InputError, match="is not installed"):
+        async with open_policy(make_recipe(**sections, gpus={"evaluator": 2}), log, "evaluator"):
+            pass
