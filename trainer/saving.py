@@ -13,11 +13,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from torch import Tensor
 
-from rollstream.processes.limits import container_limit
+from rollstream.processes.limits import spare_memory
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.records import Checkpoint, Offer, ShareSource, StoredVersion, TrainerState
 from rollstream.store.checkpoints import Block, CheckpointShare, write_checkpoint
@@ -214,17 +213,12 @@ class Saver:
 
     def _has_room_for(self, share: CheckpointShare) -> bool:
         size = sum(each.nbytes for each in share.blocks.values())
-        return _host_has_room(size * self._ranks_on_host)
+        return size * self._ranks_on_host <= spare_memory()
 
 
 def _copied_to_host(share: CheckpointShare) -> CheckpointShare:
     blocks = {block: each.to("cpu", copy=True) for block, each in share.blocks.items()}
     return share._replace(blocks=blocks)
-
-
-def _host_has_room(size: int) -> bool:
-    """The memory plan counts no such copy, so it may take only what is clearly spare."""
-    return bool(size <= min(psutil.virtual_memory().available / 2, container_limit() / 4))
 
 
 def _log_unexpected(job: Future[Any]) -> None:

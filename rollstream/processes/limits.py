@@ -4,6 +4,8 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 
 def container_limit(root: Path = Path("/")) -> float:
     """The least `memory.max` of this process's cgroup and those above it."""
@@ -14,3 +16,8 @@ def container_limit(root: Path = Path("/")) -> float:
             with suppress(OSError, ValueError):  # it has none, or `max`
                 limits.append(int((root / "sys/fs/cgroup" / group / "memory.max").read_text()))
     return min(limits)
+
+
+def spare_memory() -> float:
+    """The host's bytes that are clearly free for a copy that the memory plan does not count."""
+    return float(min(psutil.virtual_memory().available / 2, container_limit() / 4))

@@ -87,7 +87,7 @@ async def test_a_version_needs_no_files_unless_the_ranks_do_not_give_it(
         assert [path for path, _ in server.calls[before:]] == UPDATE
 
         with monkeypatch.context() as patch:
-            patch.setattr(direct, "container_limit", lambda: 1000)
+            patch.setattr(direct, "spare_memory", lambda: 250)
             await publish(log, run.version(3))
             assert await run.way_of(3) == "files"
         await publish(log, run.version(4, files=False))

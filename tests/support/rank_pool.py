@@ -387,7 +387,9 @@ class Rank:
         return storing.written()
 
     def save_beside_a_step(self, folder, samples, has_room):
-        with mock.patch("rollstream.trainer.saving._host_has_room", lambda _: has_room):
+        with mock.patch(
+            "rollstream.trainer.saving.spare_memory", lambda: 2**60 if has_room else -1
+        ):
             storing = self.learner.begin_storing(RunFiles(folder), None, _checkpoint_in(folder))
         self.step(samples)
         storing.durable()

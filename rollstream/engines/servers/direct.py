@@ -5,12 +5,10 @@ import logging
 import secrets
 import time
 
-import psutil
-
 from rollstream.engines.servers.api import Api
 from rollstream.engines.servers.collective import shares_loopback
 from rollstream.engines.servers.staging import Staging
-from rollstream.processes.limits import container_limit
+from rollstream.processes.limits import spare_memory
 from rollstream.schemas.errors import WeightsUnreadable
 from rollstream.schemas.recipe import Recipe
 from rollstream.schemas.records import Offer, Weights
@@ -61,12 +59,11 @@ class DirectFetcher:
         return tensors
 
     def _require_room(self, offer: Offer) -> None:
-        """The memory plan counts no such copy, so this host's followers share what is spare."""
+        """This host's followers share what is spare."""
         servers = self._recipe.servers
         most = _GPUS_ON_A_HOST // (self.ranks or 1)
         followers = max(1, min(len(servers.urls) or servers.servers or most, most))
-        spare = min(psutil.virtual_memory().available / 2, container_limit() / 4)
-        if sum(rank.size for rank in offer.ranks) * followers > spare:
+        if sum(rank.size for rank in offer.ranks) * followers > spare_memory():
             raise NotOffered("this host has too little free memory to hold a version")
 
     def _tell(self, cause: str) -> None:
