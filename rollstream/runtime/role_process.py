@@ -108,9 +108,12 @@ def _recipe(path: Path, overrides: list[str]) -> Recipe:
     if not path.is_dir():
         loaded = with_begun_defaults(load_recipe(path, overrides))
         return _with_choices_of_up(complete_lora(follow_fresh_name(loaded)))
-    keys = (KEYS.get(each.partition("=")[0].strip()) for each in overrides)
-    if not all(key and key.per_host for key in keys):
-        raise InputError("overrides need a recipe file: a run's folder has its settings already")
+    for name in (each.partition("=")[0].strip() for each in overrides):
+        if not (name in KEYS and KEYS[name].per_host):
+            raise InputError(
+                f"{name!r:.100} cannot be set here: a run's folder has its settings already, and "
+                "takes only keys that may differ by host, such as gateway.port"
+            )
     recipe = RunFolder(path).recipe()
     return override_recipe(recipe, overrides) if overrides else recipe
 

@@ -71,3 +71,8 @@ async def test_a_resume_on_another_card_is_no_change(log, make_recipe):
     assert (said, len(await logged_recipes(log))) == ([], 1)
     (again,) = (await History.for_command(log, stated.with_choices(SMALL_CARD))).recipes.values()
     assert again.train.gradient_checkpointing and portable(again) == portable(stated)
+
+
+def test_a_role_that_joins_a_folder_names_the_key_that_it_cannot_take(tmp_path):
+    with pytest.raises(InputError, match=r"'train\.lr' cannot be set here"):
+        role._recipe(tmp_path, ["gateway.port=1", "train.lr=1"])
