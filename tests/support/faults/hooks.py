@@ -125,12 +125,12 @@ def install(role):
 
     load_newest = Follower.load_newest
 
-    async def journal_loads(follower, load):
+    async def journal_loads(follower, load, *others):
         async def journalled(event):
             await load(event)
             journal(folder, "loaded", **event.model_dump(include={"version", "checksum", "uri"}))
 
-        await load_newest(follower, journalled)
+        await load_newest(follower, journalled, *others)
 
     Follower.load_newest = journal_loads
 
@@ -201,7 +201,7 @@ def hook_storage(reach):
 
 
 def hook_batch(reach):
-    from rollstream.log.stripes import Stripes
+    from rollstream.log.reader import Reader
     from rollstream.trainer.batch_shares import BatchShares
 
     def stop_and_deliver(*arguments, deliver=BatchShares.deliver):
@@ -210,7 +210,7 @@ def hook_batch(reach):
 
     BatchShares.deliver = stop_and_deliver
     # Not among POINTS, since only a run with several ranks comes here.
-    around(Stripes, "_fetch", after=lambda *_: reach("while_reading_samples"))
+    around(Reader, "fetch_at", after=lambda *_: reach("while_reading_samples"))
 
 
 def around(owner, name, before=lambda *_: None, after=lambda *_: None):
