@@ -148,3 +148,26 @@ async def repeat_forever(work: Callable[[], Awaitable[object]]) -> NoReturn:
         except Exception:
             logging.getLogger("background").exception("unexpected error")
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+@asynccontextmanager
+async def timeout_while_running(seconds: float) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but a stall of this process counts as a tenth of it at most.
+
+    An import from a slow disk can hold the event loop for minutes, while the answer waits unread.
+    """
+    loop = asyncio.get_running_loop()
+
+    def count_down(tenths: int) -> None:
+        nonlocal timer
+        if tenths:
+            timer = loop.call_later(seconds / 10, count_down, tenths - 1)
+        else:
+            limit.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_later(seconds / 10, count_down, 9)
+        try:
+            yield
+        finally:
+            timer.cancel()

@@ -22,6 +22,7 @@ from aiokafka.errors import (
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.types import Schema
 
+from rollstream.concurrency import timeout_while_running
 from rollstream.log.login import find_password
 from rollstream.log.refusals import find_refusal
 from rollstream.log.security import Security
@@ -98,7 +99,7 @@ class Cluster:
     async def bounded(self, doing: str) -> AsyncIterator[None]:
         """Rides out a short outage, and names the broker when it lasts or Kafka refuses."""
         try:
-            async with asyncio.timeout(max(self.timeout, OUTAGE_SECONDS)):
+            async with timeout_while_running(max(self.timeout, OUTAGE_SECONDS)):
                 yield
         except (TimeoutError, KafkaError) as error:
             cause = str(error) or "no answer"
