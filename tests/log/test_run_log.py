@@ -1,8 +1,11 @@
+import asyncio
+
 import numpy as np
 import pytest
 from aiokafka import TopicPartition
 from aiokafka.admin import RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.producer.sender import Sender
 
 from rollstream.log.cluster import Cluster
 from rollstream.log.commits import fence
@@ -37,6 +40,21 @@ async def test_batches_that_a_client_compressed_are_read(log, codec):
         value = wire.to_json(trajectory()).encode()
         await producer.send_and_wait(log.full_name(Topic.TRAJECTORIES), value)
     assert [each.rollout for each in await records(log, Topic.TRAJECTORIES)] == ["g-0"]
+
+
+async def test_a_commit_whose_marker_is_lost_reaches_its_readers(log, monkeypatch):
+    async def acknowledge_only(sender, _):
+        monkeypatch.setattr(Sender, "_do_txn_commit", do_commit)
+        sender._txn_manager.complete_transaction()
+
+    do_commit = Sender._do_txn_commit
+    monkeypatch.setattr(Sender, "_do_txn_commit", acknowledge_only)
+    monkeypatch.setattr("rollstream.log.commits.MARKER_SECONDS", 0.1)
+    async with fence(log) as commit:
+        await commit(weights(1))
+        assert await asyncio.wait_for(log.newest_version(), 20) == 1
+        await commit(weights(2))
+    assert [event.version for event in await records(log, Topic.WEIGHTS)] == [1, 2]
 
 
 async def test_a_reader_gets_past_transaction_markers_and_skips_aborted_records(log):
