@@ -19,7 +19,7 @@ from rollstream.engines.servers.client import ServerDown, open_session
 from rollstream.engines.servers.engine import ServerEngine, allow_many_connections
 from rollstream.engines.servers.image_check import examine_images
 from rollstream.engines.servers.keys import admin_key_variable, find_api_key
-from rollstream.engines.servers.labels import version_in
+from rollstream.engines.servers.labels import UNUSED, version_in
 from rollstream.engines.servers.staging import Staging
 from rollstream.events import Notify
 from rollstream.log.jars import user_cache_folder
@@ -33,8 +33,6 @@ from rollstream.store.run_folder import RunFolder
 from rollstream.text.model_files import ModelFacts, fetch_model
 
 _POLL_SECONDS = 0.25
-_UNUSED = "default"
-"""The label with which both kinds of server start."""
 _COMMAND = "command."
 """It begins a command's labels. No run's name has a dot."""
 
@@ -89,7 +87,7 @@ async def commands_server(
             )
             try:
                 await api.require_ready()
-                if (label := await api.label()) != _UNUSED and not label.startswith(_COMMAND):
+                if (label := await api.label()) != UNUSED and not label.startswith(_COMMAND):
                     notify(f"{api} has been given a run's weights, so it is left alone")
                     continue
                 holding = _hold(recipe, facts, api, address, name, scratch)

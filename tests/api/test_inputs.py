@@ -135,7 +135,7 @@ print(json.dumps({kind: recipe.reward.function for kind, recipe in saved.items()
 """
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_what_scripts_really_hold_is_saved_stays_the_same_and_shows_an_edit(tmp_path):
     def run(script, returned):
         for name, code in HELPERS.items():

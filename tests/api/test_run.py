@@ -68,7 +68,9 @@ def test_it_exports_and_chats_as_that_export_does_and_leaves_the_process_alone(
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     loads, open_policy = [], chat.open_policy
-    monkeypatch.setattr(chat, "open_policy", lambda each: loads.append(each) or open_policy(each))
+    monkeypatch.setattr(
+        chat, "open_policy", lambda each, **own: loads.append(each) or open_policy(each, **own)
+    )
     monkeypatch.setattr(chat, "MIN_REPLY_TOKENS", 6)
     monkeypatch.chdir(tmp_path)
     messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "say one"}]

@@ -155,7 +155,7 @@ def small_bundle(folder, python=PYTHON):
     return [whole_archive(folder / "parts", "core")]
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_the_installation_sees_the_hosts_packages_behind_its_own(tmp_path):
     installation = Installation(tmp_path / "installed")
     installation.install(small_bundle(tmp_path))

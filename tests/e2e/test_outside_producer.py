@@ -22,6 +22,7 @@ def rollout(group, number):
     yield identity | {"type": "reward", "reward": number}
 
 
+@pytest.mark.slow
 async def test_roles_started_one_by_one_train_on_plain_json(log, bootstrap, tiny_model, tmp_path):
     recipe = {
         "run": {"name": log.name},

@@ -108,9 +108,10 @@ async def test_each_form_of_error_keeps_the_servers_words(capture, number):
 
 async def test_after_a_failed_update_the_server_is_told_to_go_on(capture, tmp_path):
     server = await Stub().start()
-    server.canned["/update_weights_from_disk"] = capture("21-error-checkpoint", 1)
     async with open_session() as session:
+        await (api := SGLangApi(session, server.url)).update(tmp_path, "run/0", 5)
+        server.canned["/update_weights_from_disk"] = capture("21-error-checkpoint", 1)
         with pytest.raises(ServerRefused, match="incomplete metadata"):
-            await SGLangApi(session, server.url).update(tmp_path, "run/1", 5)
+            await api.update(tmp_path, "run/1", 5)
     await server.stop()
     assert server.calls[-1][0] == "/continue_generation"

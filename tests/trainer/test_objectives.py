@@ -63,7 +63,9 @@ def movement(ranks, samples, steps=1):
     return (flat(before) - flat(after)) / RATE, metrics[-1]
 
 
-@pytest.mark.parametrize("name", with_slow(CASES, "lora_ppo", "ipo"))
+@pytest.mark.parametrize(
+    "name", with_slow(CASES, "lora_ppo", "ipo", "cispo", "sapo", "dapo", "dppo", "loglinear")
+)
 def test_the_update_does_not_depend_on_the_cut(pool, folder, groups, pairs, name):
     """Two steps, since a new head or adapter lets no gradient through in its first."""
     samples = pairs if name in ("reward_model", "dpo", "ipo") else groups

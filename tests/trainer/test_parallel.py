@@ -250,7 +250,7 @@ def test_no_rank_holds_the_whole_model(pool, case, parallel, tmp_path):
 
 @pytest.mark.parametrize(
     ("stage", "offload"),
-    [(1, "optimizer"), pytest.param(2, "optimizer", marks=pytest.mark.slow), (3, "all")],
+    [*(pytest.param(n, "optimizer", marks=pytest.mark.slow) for n in (1, 2)), (3, "all")],
 )
 def test_an_offloaded_optimizer_goes_on_after_a_skipped_update(start, case, stage, offload):
     batch = case("dense")[2]

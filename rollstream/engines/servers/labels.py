@@ -3,6 +3,8 @@
 import re
 import secrets
 
+UNUSED = "default"
+"""The label with which both kinds of server start."""
 UNSOUND = "updating"
 """The label from the start of an update until it has been checked. No role uses such a server."""
 _ADAPTER = re.compile(r"[^/]+/[0-9a-f]{8}/\d+")

@@ -21,7 +21,7 @@ from rollstream.engines.servers.client import (
     see_through,
 )
 from rollstream.engines.servers.images import ECHO, PromptImages, require_same_tokens
-from rollstream.engines.servers.labels import UNSOUND, is_adapter
+from rollstream.engines.servers.labels import UNSOUND, UNUSED, is_adapter
 from rollstream.engines.sglang.identity import examine
 from rollstream.engines.sglang.images import image_flags, image_settings
 from rollstream.engines.sglang.reply import SGLangReply
@@ -162,7 +162,7 @@ class SGLangApi(Api):
     async def _has_lost_its_version(self, refusal: str) -> bool:
         """Whether a failed update could not put old weights back, or has put back older ones."""
         if "rolled back" in refusal:
-            return await self.label() != self._from_files
+            return await self.label() not in (self._from_files, UNUSED)
         return "rollback" in refusal
 
     async def receiving_ranks(self) -> int | None:
