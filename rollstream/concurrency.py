@@ -157,6 +157,7 @@ async def timeout_while_running(seconds: float) -> AsyncIterator[None]:
     An import from a slow disk can hold the event loop for minutes, while the answer waits unread.
     """
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def count_down(tenths: int) -> None:
         nonlocal timer
